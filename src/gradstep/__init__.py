@@ -1,0 +1,44 @@
+"""Everything between the loss and the new weights, as one fused step."""
+
+from gradstep import ops, schedules
+from gradstep.optimizer import Optimizer, minimize
+from gradstep.report import Report, TensorReport
+from gradstep.rules import optimizer
+from gradstep.rules.adagrad import Adagrad
+from gradstep.rules.adam import Adam, Adamax, AdamW
+from gradstep.rules.lion import Lion
+from gradstep.rules.maxprop import MaxProp
+from gradstep.rules.rmsprop import RMSprop, TFRMSprop
+from gradstep.rules.sgd import SGD
+from gradstep.rules.tf_adam import GlowAdam2, GlowAdamax, TFAdam
+from gradstep.running_statistics import hold_statistics
+from gradstep.scaling import DynamicScale
+from gradstep.selection import Selection, select
+from gradstep.summaries import TensorBoard
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "DynamicScale",
+    "GlowAdam2",
+    "GlowAdamax",
+    "Lion",
+    "MaxProp",
+    "Optimizer",
+    "RMSprop",
+    "Report",
+    "Selection",
+    "TFAdam",
+    "TFRMSprop",
+    "TensorBoard",
+    "TensorReport",
+    "hold_statistics",
+    "minimize",
+    "ops",
+    "optimizer",
+    "schedules",
+    "select",
+]

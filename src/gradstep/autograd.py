@@ -1,0 +1,72 @@
+"""The calls into autograd, under a loss scale."""
+
+from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradstep.kernels.element import working_dtype
+from gradstep.roster import Roster
+
+_requires_grad = attrgetter("requires_grad")
+
+
+def evaluate(loss: Any) -> Tensor:
+    """The loss that `minimize` was given, in whichever form."""
+    if callable(loss):
+        with torch.enable_grad():
+            loss = loss()
+    if isinstance(loss, list | tuple):
+        if len(loss) != 1:
+            raise ValueError(f"got a list of {len(loss)} losses for one model: add them up")
+        (loss,) = loss
+    return check_loss(loss)
+
+
+def check_loss(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"the loss must be a tensor, not a {type(loss).__name__}")
+    if loss.numel() != 1:
+        raise ValueError(
+            f"the loss must be a scalar, but it has shape {tuple(loss.shape)}: take its mean"
+        )
+    return loss
+
+
+def scaled(x: Tensor, scale: float | None) -> Tensor:
+    """Widens first, so that the scale is never a half-precision number itself."""
+    if scale is None:
+        return x
+    with torch.enable_grad():
+        return x.to(working_dtype(x.dtype)) * scale
+
+
+def differentiate(loss: Tensor, roster: Roster, retain_graph: bool) -> list[Tensor | None]:
+    """The gradient of each parameter, or None where it is frozen or not reached."""
+    trainable = list(map(_requires_grad, roster.parameters))
+    found: Sequence[Tensor | None] = ()
+    if loss.requires_grad and any(trainable):
+        inputs = tuple(compress(roster.parameters, trainable))
+        found = torch.autograd.grad(loss, inputs, retain_graph=retain_graph, allow_unused=True)
+    if all(gradient is None for gradient in found):
+        roster.check_still_in_model()
+        cause = "was it detached, or computed under no_grad or from another model"
+        raise ValueError(
+            "the loss reaches none of this optimizer's parameters: "
+            + (f"{cause}?" if any(trainable) else "all of them are frozen")
+        )
+    if len(found) == len(trainable):
+        return list(found)
+    remaining = iter(found)
+    return [next(remaining) if wanted else None for wanted in trainable]
+
+
+def of_inputs(outputs: list[Tensor], inputs: Any, scale: float | None) -> tuple[Tensor, ...]:
+    """The gradients of the sum of `outputs`, with a graph of their own."""
+    with torch.enable_grad():
+        sums = [scaled(x.sum(dtype=working_dtype(x.dtype)), scale) for x in outputs]
+        found = torch.autograd.grad(sums, inputs, create_graph=True)
+        return tuple(g.to(working_dtype(g.dtype)) / (scale or 1) for g in found)

@@ -1,0 +1,49 @@
+"""What a loss's autograd graph shows before it is differentiated."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+
+def inspect_graph(outputs: Iterable[Tensor], find_fp16: bool) -> bool:
+    """Refuses a graph that hides parameters. With `find_fp16`, says whether it holds fp16."""
+    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = {None, *nodes}
+    found = False
+    for node in nodes:
+        if isinstance(node, BackwardCFunction):
+            _refuse_reentrant(node._forward_cls)  # type: ignore[attr-defined]
+            found = found or (find_fp16 and _saves_fp16(node))
+        if find_fp16 and not found:
+            for metadata in node._input_metadata:
+                if metadata.dtype is torch.float16:
+                    found = True
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return found
+
+
+def _refuse_reentrant(function: type[torch.autograd.Function]) -> None:
+    """A backward that recomputes and calls `backward` itself leaves its gradients in `.grad`."""
+    method: Any = function.backward
+    while hasattr(method, "__wrapped__"):
+        method = method.__wrapped__
+    names = method.__code__.co_names if hasattr(method, "__code__") else ()
+    if "backward" in names and "enable_grad" in names:
+        raise RuntimeError(
+            f"the loss passes through reentrant checkpointing ({function.__name__}), which hides "
+            "its parameters from opt.backward. Pass use_reentrant=False to checkpoint, or use "
+            "loss.backward() and opt.step()."
+        )
+
+
+def _saves_fp16(node: Any) -> bool:
+    """A compiled region is a single node, whose fp16 shows only in what it saved."""
+    # Unpacking would run the hooks of checkpointing and offloading.
+    saved = (tensor.data for tensor in node._raw_saved_tensors)
+    return any(isinstance(x, Tensor) and x.dtype is torch.float16 for x in saved)

@@ -1,0 +1,80 @@
+"""What must hold for a tensor before its address goes to a kernel."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether `numel` values in a row, starting at `data_ptr`, are exactly the tensor's values."""
+    if not _is_plain(tensor) or tensor.is_neg() or lost_storage(tensor):
+        return False
+    if not tensor.is_contiguous():
+        expected = 1
+        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+            if size > 1 and stride != expected:
+                return False
+            expected *= size
+    return tensor.data_ptr() % tensor.element_size() == 0
+
+
+def lost_storage(tensor: Tensor) -> bool:
+    """Whether the storage was shrunk or freed under the tensor, as offloading code does."""
+    if not _is_plain(tensor) or not tensor.numel():
+        return False
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    end = (int(tensor.storage_offset()) + span) * tensor.element_size()
+    return end > tensor.untyped_storage().nbytes()
+
+
+def lines_up(tensor: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the same offset means the same element in `tensor` and in `weight`."""
+    return (
+        tensor.dtype is dtype
+        and tensor.device == weight.device
+        and tensor.shape == weight.shape
+        and is_addressable(tensor)
+        and (tensor.stride() == weight.stride() or _strides(tensor) == _strides(weight))
+    )
+
+
+def sharing_memory(tensors: Sequence[Tensor]) -> set[int]:
+    """The ids of those addressable tensors that overlap another."""
+    shared: set[int] = set()
+    reach, furthest = 0, 0
+    for start, size, identity in sorted((t.data_ptr(), t.nbytes, id(t)) for t in tensors):
+        if size and start < reach:
+            shared |= {identity, furthest}
+        if start + size > reach:
+            reach, furthest = start + size, identity
+    return shared
+
+
+def guard(tensors: Sequence[Tensor]) -> TensorGuards:
+    """Its `check(*others)` tells whether others match in type, dtype, device, size and strides.
+
+    This is the test that `torch.compile` applies to its inputs: all of the above, lazy negation
+    and the layout, in a fifth of the time that reading those attributes takes in Python.
+    """
+    return TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[_strides(tensor) for tensor in tensors],
+    )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (
+        tensor._python_dispatch or tensor.is_meta or tensor._is_zerotensor()  # type: ignore[attr-defined]
+    )
+
+
+def _strides(tensor: Tensor) -> list[int | None]:
+    """The strides that matter: one along a single element is arbitrary."""
+    sizes = tensor.shape
+    return [stride if sizes[i] > 1 else None for i, stride in enumerate(tensor.stride())]

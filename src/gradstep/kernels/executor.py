@@ -1,0 +1,79 @@
+"""What a table asks of a back end."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradstep.kernels.element import WEIGHT, Variant, working_dtype
+
+# The columns of a table's statistics, each of a gradient that is still scaled.
+NORM, SUM_ABS, MAX_ABS = range(3)
+
+
+class Row(NamedTuple):
+    """One parameter."""
+
+    name: str
+    group: int
+    variant: Variant
+    tensors: tuple[Tensor | None, ...]  # by column; the gradient's is always None
+    dormant: bool  # has nothing to update, and so is given to no executor
+
+    @property
+    def weight(self) -> Tensor:
+        weight = self.tensors[WEIGHT]
+        assert weight is not None
+        return weight
+
+
+class Inputs:
+    """What changes from step to step, in one block that kernels read and a GPU gets in one copy."""
+
+    def __init__(self, rows: int, groups: int, scalars: int) -> None:
+        self.block = np.zeros(2 * rows + groups * scalars, np.int64)
+        self.gradient_addresses = self.block[:rows]  # 0 where a row has no gradient
+        self.steps = self.block[rows : 2 * rows].view(np.float64)
+        self.scalars = self.block[2 * rows :].view(np.float64).reshape(groups, scalars)
+        self.gradients: Sequence[Tensor | None] = ()
+        self.widened = False  # whether half-precision weights have float32 gradients
+        self.some_idle = False  # whether some row has an average and no gradient
+
+    def gradient_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
+        return working_dtype(weight_dtype) if self.widened else weight_dtype
+
+
+class Executor(ABC):
+    """Runs both passes over those rows of a table that it was given, all on one device."""
+
+    def __init__(self, rows: dict[int, Row], inputs: Inputs) -> None:
+        self.rows, self.inputs = rows, inputs
+        self.variants: dict[Variant, list[int]] = defaultdict(list)
+        for index, row in rows.items():
+            self.variants[row.variant].append(index)
+
+    @abstractmethod
+    def measure(self) -> tuple[float | Tensor, NDArray[np.float64] | Tensor]:
+        """Pass 1: the norm over these rows, and fresh statistics that are zero in other rows.
+
+        Both are float64. They are tensors where reading them would mean waiting for a device.
+        """
+
+    @abstractmethod
+    def update(self, norm: float | Tensor) -> None:
+        """Pass 2. Does nothing unless `norm`, taken over the whole table, is finite."""
+
+    def addresses(self) -> NDArray[np.int64]:
+        """The address of each tensor, by row and column. An absent one has 0."""
+        columns = len(next(iter(self.rows.values())).tensors)
+        addresses = np.zeros((len(self.inputs.steps), columns), np.int64)
+        addresses[list(self.rows)] = [
+            [0 if tensor is None else tensor.data_ptr() for tensor in row.tensors]
+            for row in self.rows.values()
+        ]
+        return addresses

@@ -1,0 +1,101 @@
+"""The table's column of gradients, which are new tensors at every step."""
+
+import struct
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradstep.kernels import checks
+from gradstep.kernels.element import HALF
+from gradstep.kernels.executor import Inputs, Row
+
+_address = Tensor.data_ptr
+
+
+class GradientColumn:
+    """Checks each gradient one by one the first time, and in bulk while they keep their layouts."""
+
+    def __init__(self, rows: Sequence[Row], flat: list[bool], inputs: Inputs) -> None:
+        """`flat` marks the rows whose gradients are read through a raw pointer."""
+        self._rows, self._flat, self._inputs = rows, flat, inputs
+        self._present: list[bool] = []
+        self._guard: Any = None
+        self._odd: list[int] = []  # the rows that needed a copy last time
+
+    def fill(self, gradients: Sequence[Tensor | None], present: list[bool]) -> None:
+        """Gradients are read where they lie. Only one that lies unlike its weight is copied."""
+        if present != self._present:
+            self._expect(present)
+        elif self._guard is not None:
+            taken = list(gradients) if self._odd else gradients
+            for i in self._odd:
+                taken[i] = self._line_up(i, gradients[i])  # type: ignore[index]
+            if self._guard.check(*compress(taken, present)) and self._point_at(taken):
+                return
+        self._inspect(gradients)
+
+    def clear(self) -> None:
+        self._inputs.gradients = ()
+
+    def _expect(self, present: list[bool]) -> None:
+        self._present, self._guard = present, None
+        self._pointed = [
+            here and flat and row.weight.numel() > 0
+            for here, flat, row in zip(present, self._flat, self._rows, strict=True)
+        ]
+        self._positions = None if all(self._pointed) else np.flatnonzero(self._pointed)
+        self._format = struct.Struct(f"{len(present)}q")
+        self._inputs.gradient_addresses[:] = 0
+        self._inputs.some_idle = any(
+            row.variant.averaged and not here for row, here in zip(self._rows, present, strict=True)
+        )
+
+    def _point_at(self, gradients: Sequence[Any]) -> bool:
+        inputs = self._inputs
+        if self._positions is None:
+            addresses = list(map(_address, gradients))
+            self._format.pack_into(inputs.block, 0, *addresses)
+        else:
+            addresses = list(map(_address, compress(gradients, self._pointed)))
+            inputs.gradient_addresses[self._positions] = addresses
+        inputs.gradients = gradients  # keeps the memory behind the addresses alive
+        return all(addresses)
+
+    def _inspect(self, gradients: Sequence[Tensor | None]) -> None:
+        self._guard, self._odd = None, []
+        rows, inputs = self._rows, self._inputs
+        given = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
+        inputs.widened = any(
+            rows[i].variant.dtype in HALF and gradient.dtype is not rows[i].variant.dtype
+            for i, gradient in given.items()
+        )
+        taken, seen = list(gradients), set()
+        for i, gradient in given.items():
+            dtype = inputs.gradient_dtype(rows[i].variant.dtype)
+            taken[i] = given[i] = self._line_up(i, gradient, dtype)
+            if id(gradient) in seen:  # a guard wants distinct objects
+                taken[i] = given[i] = given[i].detach()
+            seen.add(id(gradient))
+            if given[i] is not gradient:
+                self._odd.append(i)
+        self._point_at(taken)
+        self._guard = checks.guard(list(given.values()))
+
+    def _line_up(self, index: int, gradient: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """With no `dtype` the gradient keeps its own, for the guard to judge."""
+        name, weight = self._rows[index].name, self._rows[index].weight
+        if gradient.shape != weight.shape:
+            raise ValueError(
+                f"the gradient of {name} has shape {tuple(gradient.shape)}, "
+                f"but the parameter has shape {tuple(weight.shape)}"
+            )
+        if checks.lost_storage(gradient):
+            raise RuntimeError(f"the storage of the gradient of {name} was freed")
+        if checks.lines_up(gradient, weight, dtype or gradient.dtype):
+            return gradient if dtype else gradient.detach()  # type: ignore[no-any-return]
+        copy = torch.empty_like(weight, dtype=dtype or gradient.dtype)
+        return copy.copy_(gradient.detach().to_dense())

@@ -1,0 +1,46 @@
+"""What pass 1 found."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradstep.kernels.executor import NORM
+
+Part = tuple[float | Tensor, NDArray[np.float64] | Tensor]
+
+
+class Measurement:
+    """The global norm and each row's statistics, left on their device until someone reads them."""
+
+    __slots__ = ("_statistics", "norm", "ready")
+
+    def __init__(self, norm: float | Tensor, statistics: NDArray[np.float64] | Tensor) -> None:
+        self.norm, self._statistics = norm, statistics
+        self.ready = type(norm) is float  # whether reading needs no wait
+
+    def read_norm(self) -> float:
+        return float(self.norm)
+
+    def read_statistics(self) -> NDArray[np.float64]:
+        statistics = self._statistics
+        return statistics.cpu().numpy() if isinstance(statistics, Tensor) else statistics
+
+
+def merge(parts: Sequence[Part], reduce: Callable[[Tensor], Tensor] | None) -> Measurement:
+    """Joins the findings of several executors and then, through `reduce`, of several ranks."""
+    found = [torch.as_tensor(statistics) for _, statistics in parts]
+    device = max((statistics.device for statistics in found), key=lambda d: d.type != "cpu")
+    statistics = torch.stack([x.to(device, non_blocking=True) for x in found]).sum(0)
+    if reduce is not None:
+        statistics = reduce(statistics)
+    norm = safe_norm(statistics[:, NORM])
+    return Measurement(norm.item() if norm.is_cpu else norm, statistics)
+
+
+def safe_norm(x: Tensor) -> Tensor:
+    """The norm along the first dimension of numbers that are not negative, without overflow."""
+    largest = x.amax(0).nan_to_num(1.0, 1.0).clamp(min=torch.finfo(x.dtype).tiny)
+    return torch.linalg.vector_norm(x / largest, dim=0) * largest  # type: ignore[no-any-return]

@@ -1,0 +1,123 @@
+"""The CPU back end: compiled kernels, run over chunks of the table on torch's own threads.
+
+Numba's `prange` would start a second pool, whose idle threads spin against torch's.
+"""
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradstep.kernels import numba_kernels as kernels
+from gradstep.kernels.element import Variant
+from gradstep.kernels.executor import Executor, Inputs, Row
+
+CHUNK_SIZE = 16_384  # elements
+CHUNK_OVERHEAD = 256  # what starting a chunk costs, in elements
+GRAIN = 16_384  # the least work, in elements, that pays for waking another thread
+
+_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
+    sys.platform, "libtorch_cpu.so"
+)
+# Part of torch's stable C interface. ctypes releases the GIL around the call.
+_parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
+
+Launch = Callable[[], int]
+
+
+class NumbaExecutor(Executor):
+    def __init__(self, rows: dict[int, Row], inputs: Inputs) -> None:
+        super().__init__(rows, inputs)
+        # Kernels hold the addresses of all these arrays, so they live as long as the executor.
+        self._addresses = self.addresses()
+        self._statistics = np.zeros((len(inputs.steps), 3))
+        self._norm = ctypes.c_double()
+        parts = [self._cut(indices) for indices in self.variants.values()]
+        self._chunks = np.concatenate(parts)
+        views = np.split(self._chunks, np.cumsum([len(part) for part in parts])[:-1])
+        self._jobs = {
+            variant: (self._job(chunks), int(chunks["position"][-1]) + _cost(chunks[-1:])[0])
+            for variant, chunks in zip(self.variants, views, strict=True)
+            if len(chunks)
+        }
+        self._whole = self._job(self._chunks)
+        self._total = partial(kernels.total_kernel().ctypes, self._whole.ctypes.data)
+        self._measures: dict[bool, list[Launch]] = {}
+        self._updates: dict[tuple[bool, bool], list[Launch]] = {}
+
+    def measure(self) -> tuple[float, NDArray[np.float64]]:
+        inputs = self.inputs
+        if inputs.widened not in self._measures:
+            self._measures[inputs.widened] = [
+                self._launch(kernels.measure_kernel(inputs.gradient_dtype(variant.dtype)), variant)
+                for variant in self._jobs
+            ]
+        for launch in self._measures[inputs.widened]:
+            launch()
+        return self._total(), self._statistics.copy()
+
+    def update(self, norm: float | Tensor) -> None:
+        self._norm.value = norm = float(norm)
+        if not math.isfinite(norm):
+            return
+        key = self.inputs.widened, self.inputs.some_idle
+        if key not in self._updates:
+            self._updates[key] = self._compile_updates()
+        for launch in self._updates[key]:
+            launch()
+
+    def _compile_updates(self) -> list[Launch]:
+        kinds: list[tuple[Variant, torch.dtype | None]] = [
+            (variant, self.inputs.gradient_dtype(variant.dtype)) for variant in self._jobs
+        ]
+        if self.inputs.some_idle:
+            kinds += [(variant, None) for variant in self._jobs if variant.averaged]
+        return [self._launch(kernels.update_kernel(*kind), kind[0]) for kind in kinds]
+
+    def _launch(self, kernel: Any, variant: Variant) -> Launch:
+        job, work = self._jobs[variant]
+        bounds = map(ctypes.c_int64, (0, work, GRAIN))
+        return partial(
+            _parallel_for, *bounds, *map(ctypes.c_void_p, (kernel.address, job.ctypes.data))
+        )
+
+    def _cut(self, indices: list[int]) -> NDArray[Any]:
+        """Cuts rows into chunks, whose bounds depend on nothing but the rows' sizes."""
+        sizes = np.array([self.rows[i].weight.numel() for i in indices], np.int64)
+        groups = np.array([self.rows[i].group for i in indices], np.int64)
+        counts = -(-sizes // CHUNK_SIZE)
+        owner = np.repeat(np.arange(len(indices)), counts)
+        chunks = np.zeros(len(owner), kernels.CHUNK)
+        chunks["row"] = np.array(indices)[owner]
+        chunks["start"] = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * CHUNK_SIZE
+        chunks["stop"] = np.minimum(chunks["start"] + CHUNK_SIZE, sizes[owner])
+        chunks["addresses"] = _address_of_rows(self._addresses, chunks["row"])
+        chunks["scalars"] = _address_of_rows(self.inputs.scalars, groups[owner])
+        chunks["position"] = _cost(chunks).cumsum() - _cost(chunks)
+        return chunks
+
+    def _job(self, chunks: NDArray[Any]) -> NDArray[Any]:
+        job = np.zeros(1, kernels.JOB)
+        job["chunks"], job["chunk_count"] = chunks.ctypes.data, len(chunks)
+        job["rows"] = len(self.inputs.steps)
+        job["gradients"] = self.inputs.gradient_addresses.ctypes.data
+        job["steps"] = self.inputs.steps.ctypes.data
+        job["statistics"] = self._statistics.ctypes.data
+        job["norm"] = ctypes.addressof(self._norm)
+        return job
+
+
+def _cost(chunks: NDArray[Any]) -> NDArray[np.int64]:
+    return np.asarray(chunks["stop"] - chunks["start"] + CHUNK_OVERHEAD)
+
+
+def _address_of_rows(matrix: NDArray[Any], rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    return matrix.ctypes.data + rows * matrix.strides[0]

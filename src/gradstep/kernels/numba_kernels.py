@@ -1,0 +1,143 @@
+"""The loops over chunks that Numba compiles, and keeps on disk."""
+
+import hashlib
+import inspect
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba import carray, cfunc, types
+from numba.core.registry import cpu_target
+
+from gradstep.kernels import simd
+from gradstep.kernels.element import Variant
+from gradstep.kernels.executor import MAX_ABS, NORM, SUM_ABS
+from gradstep.kernels.simd import pointer, sum_span, update_span
+
+# A piece of one tensor, and what pass 1 found in it. Threads divide the chunks by `position`.
+CHUNK = np.dtype(
+    [(name, np.int64) for name in ("position", "row", "start", "stop", "addresses", "scalars")]
+    + [(name, np.float64) for name in ("norm", "sum_abs", "max_abs")]
+)
+# What a kernel is handed: the addresses and lengths of the arrays that it works on.
+JOB = np.dtype(
+    [(name, np.int64) for name in ("chunks", "chunk_count", "rows", "gradients", "steps")]
+    + [(name, np.int64) for name in ("statistics", "norm")]
+)
+
+_WORKER = types.void(types.int64, types.int64, types.voidptr)  # what torch_parallel_for calls
+_RESCALE = 2.0**600
+
+
+def supports(dtype: torch.dtype) -> bool:
+    """An x86 CPU without F16C would need conversion routines that Numba does not link."""
+    return dtype is not torch.float16 or "-f16c" not in _cpu()[2].split(",")
+
+
+@cache
+def measure_kernel(dtype: torch.dtype) -> Any:
+    name = str(dtype).removeprefix("torch.")
+    is_double = dtype is torch.float64
+
+    def measure(begin: int, end: int, context: Any) -> None:
+        job = carray(context, 1, JOB)[0]
+        chunks = carray(pointer(job.chunks), job.chunk_count, CHUNK)
+        gradients = carray(pointer(job.gradients), job.rows, np.int64)
+        # Backwards, so that pass 2 starts on the gradients that are still in the cache.
+        for i in range(job.chunk_count - 1, -1, -1):
+            chunk = chunks[i]
+            if not begin <= chunk.position < end:
+                continue
+            gradient = gradients[chunk.row]
+            stop = chunk.stop if gradient else chunk.start
+            factor = 1.0
+            squares, chunk.sum_abs, chunk.max_abs = sum_span(
+                name, gradient, chunk.start, stop, factor
+            )
+            if is_double and not 1e-150 < chunk.max_abs < 1e150:
+                factor = 1 / _RESCALE if chunk.max_abs > 1 else _RESCALE
+                squares = sum_span(name, gradient, chunk.start, stop, factor)[0]
+            chunk.norm = math.sqrt(squares) / factor
+
+    return _compile(measure, _WORKER, _fingerprint(name))
+
+
+@cache
+def total_kernel() -> Any:
+    def total(context: Any) -> float:
+        """Adds up the chunks in their order, so that the number of threads changes no bit."""
+        job = carray(context, 1, JOB)[0]
+        chunks = carray(pointer(job.chunks), job.chunk_count, CHUNK)
+        statistics = carray(pointer(job.statistics), (job.rows, 3), np.float64)
+        norm = 0.0
+        for i in range(job.chunk_count):
+            chunk = chunks[i]
+            row = chunk.row
+            norm = math.hypot(norm, chunk.norm)
+            if chunk.start == 0:
+                statistics[row, NORM] = chunk.norm
+                statistics[row, SUM_ABS] = chunk.sum_abs
+                statistics[row, MAX_ABS] = chunk.max_abs
+            else:
+                statistics[row, NORM] = math.hypot(statistics[row, NORM], chunk.norm)
+                statistics[row, SUM_ABS] += chunk.sum_abs
+                if chunk.max_abs > statistics[row, MAX_ABS]:
+                    statistics[row, MAX_ABS] = chunk.max_abs
+        return norm
+
+    return _compile(total, types.float64(types.voidptr), _fingerprint("total"))
+
+
+@cache
+def update_kernel(variant: Variant, gradient_dtype: torch.dtype | None) -> Any:
+    """Updates the rows that have a gradient or, with no `gradient_dtype`, the other rows."""
+    program = variant.program(gradient_dtype)
+    key = _fingerprint(repr(program))
+    simd.programs[key] = program
+    wants_gradient = gradient_dtype is not None
+
+    def update(begin: int, end: int, context: Any) -> None:
+        job = carray(context, 1, JOB)[0]
+        chunks = carray(pointer(job.chunks), job.chunk_count, CHUNK)
+        gradients = carray(pointer(job.gradients), job.rows, np.int64)
+        steps = carray(pointer(job.steps), job.rows, np.float64)
+        norm = carray(pointer(job.norm), 1, np.float64)[0]
+        for i in range(job.chunk_count):
+            chunk = chunks[i]
+            if begin <= chunk.position < end and (gradients[chunk.row] != 0) == wants_gradient:
+                gradient, step = gradients[chunk.row], steps[chunk.row]
+                update_span(
+                    key,
+                    gradient,
+                    chunk.addresses,
+                    chunk.scalars,
+                    norm,
+                    step,
+                    chunk.start,
+                    chunk.stop,
+                )
+
+    return _compile(update, _WORKER, key)
+
+
+def _compile(function: Callable[..., Any], signature: Any, fingerprint: str) -> Any:
+    # Numba names cache files after the function. With one file for each kernel, an edited rule
+    # never meets stale code, and processes that fill the cache at once write the same bytes.
+    function.__qualname__ = f"{function.__name__}_{fingerprint}"
+    try:
+        return cfunc(signature, cache=True, error_model="numpy")(function)
+    except (OSError, RuntimeError):  # nowhere to write, or the disk is full
+        return cfunc(signature, error_model="numpy")(function)
+
+
+def _fingerprint(text: str) -> str:
+    """Numba itself notices only changes to this file."""
+    return hashlib.sha256(f"{text}{_cpu()}{inspect.getsource(simd)}".encode()).hexdigest()[:24]
+
+
+def _cpu() -> tuple[str, str, str]:
+    """The target triple, the CPU's name and its features."""
+    return cpu_target.target_context.codegen().magic_tuple()  # type: ignore[no-any-return]

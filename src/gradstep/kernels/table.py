@@ -1,0 +1,89 @@
+"""The table of tensors that both passes walk: a row for each parameter.
+
+This is the only door to the raw-pointer kernels. At every step, `unchanged` vouches for the
+weights and the state, and `gradients.fill` for the gradients.
+"""
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradstep.kernels import backends, checks
+from gradstep.kernels.eager import EagerExecutor
+from gradstep.kernels.element import MASTER, RATE, working_dtype
+from gradstep.kernels.executor import Executor, Inputs, Row
+from gradstep.kernels.gradient_column import GradientColumn
+from gradstep.kernels.measurement import Measurement, merge
+
+_address = Tensor.data_ptr
+
+
+class Table:
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        groups: int,
+        backend: str,
+        reduce: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """`reduce` joins the statistics of ranks that each hold a shard of the same rows."""
+        self.rows, self._reduce = rows, reduce
+        self.sizes = [row.weight.numel() for row in rows]
+        self.inputs = Inputs(len(rows), groups, RATE + len(rows[0].variant.rule.scalars))
+        self._scalar_format = struct.Struct(f"{self.inputs.scalars.size}d")
+        self._scalars: list[float] = []
+
+        self._tensors = [t for row in rows for t in row.tensors if t is not None]
+        self._guard = checks.guard(self._tensors)
+        self._addressable = list(filter(checks.is_addressable, self._tensors))
+        self._addresses = list(map(_address, self._addressable))
+        shared = checks.sharing_memory(self._addressable)
+        flat = [False] * len(rows)
+        shares: dict[tuple[type[Executor], torch.device], dict[int, Row]] = defaultdict(dict)
+        for i, row in enumerate(rows):
+            if row.dormant:
+                continue
+            device = row.weight.device
+            kind = backends.executor_class(backends.resolve(backend, device), row.weight.dtype)
+            flat[i] = kind is not EagerExecutor and _is_flat(row, shared)
+            shares[kind if flat[i] else EagerExecutor, device][i] = row
+        self._executors = [kind(share, self.inputs) for (kind, _), share in shares.items()]
+        self.gradients = GradientColumn(rows, flat, self.inputs)
+
+    def unchanged(self) -> bool:
+        """Whether every tensor still has the dtype, device, size, strides and address it had."""
+        return (  # type: ignore[no-any-return]
+            self._guard.check(*self._tensors)
+            and list(map(_address, self._addressable)) == self._addresses
+        )
+
+    def set_scalars(self, scalars: list[float]) -> None:
+        """Takes the scalars of all groups, one group after the other."""
+        if scalars != self._scalars:
+            self._scalar_format.pack_into(self.inputs.scalars.data, 0, *scalars)
+            self._scalars = scalars
+
+    def measure(self) -> Measurement:
+        """Pass 1."""
+        if len(self._executors) == 1 and self._reduce is None:
+            return Measurement(*self._executors[0].measure())
+        return merge([executor.measure() for executor in self._executors], self._reduce)
+
+    def update(self, measurement: Measurement) -> None:
+        """Pass 2, which leaves everything as it is if a gradient was not finite."""
+        for executor in self._executors:
+            executor.update(measurement.norm)
+
+
+def _is_flat(row: Row, shared: set[int]) -> bool:
+    """Whether a kernel may walk the row's tensors by one offset, with several threads."""
+    weight = row.weight
+    work = working_dtype(weight.dtype)
+    return (
+        checks.is_addressable(weight)
+        and all(t is None or checks.lines_up(t, weight, work) for t in row.tensors[MASTER:])
+        and shared.isdisjoint(map(id, row.tensors))
+    )

@@ -1,0 +1,136 @@
+"""Records plain arithmetic as a list of instructions that every executor can run.
+
+Numbers follow torch's promotion: arithmetic among scalars is done in float64, and a scalar is
+rounded to the working dtype only where it meets an element. So `1 - beta2**step` keeps its digits
+and the loop over elements stays in float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+CONNECTIVES = {"and": "&", "or": "|"}
+ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+INFIX = COMPARISONS | CONNECTIVES | ARITHMETIC
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
+    return lambda self, other: apply(op, other, self) if swapped else apply(op, self, other)
+
+
+class Value:
+    """A number that a rule computes with: an element of a tensor, or a scalar."""
+
+    def __init__(
+        self, op: str, operands: tuple[Value, ...] = (), literal: Any = None, column: bool = False
+    ) -> None:
+        self.op, self.operands, self.literal = op, operands, literal
+        self.per_element: bool = column or any(operand.per_element for operand in operands)
+        self.is_condition = op in COMPARISONS or op in CONNECTIVES
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __and__, __or__ = _operator("and"), _operator("or")
+    __rpow__ = _operator("pow", swapped=True)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __pow__(self, exponent: Value | float) -> Value:
+        if isinstance(exponent, Value):
+            return apply("pow", self, exponent)
+        if exponent < 0:
+            return 1 / self**-exponent
+        if exponent == 0.5:
+            return apply("sqrt", self)
+        if exponent in range(1, 9):
+            return self if exponent == 1 else self * self ** (exponent - 1)
+        return apply("pow", self, exponent)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a rule cannot branch on a number, because one kernel serves all of its values. "
+            "Use gs.ops.where(condition, a, b). A plain `if` works on bool hyperparameters."
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError("a rule cannot call math or NumPy functions. Use those in gs.ops.")
+
+
+def lift(x: Value | float) -> Value:
+    if isinstance(x, Value):
+        return x
+    if not isinstance(x, Real):
+        raise TypeError(f"a rule computes with numbers, but it used a {type(x).__name__}")
+    return Value("constant", literal=float(x))
+
+
+def as_number(x: Value | float) -> Value:
+    value = lift(x)
+    return apply("where", value, 1, 0) if value.is_condition else value
+
+
+def apply(op: str, *operands: Value | float, literal: Any = None) -> Value:
+    """Records `op`, turning numbers into conditions and back as Python would."""
+    conditions = 2 if op in CONNECTIVES else 1 if op == "where" else 0
+    tests = [x if x.is_condition else x != 0 for x in map(lift, operands[:conditions])]
+    return Value(op, (*tests, *map(as_number, operands[conditions:])), literal)
+
+
+class Instruction(NamedTuple):
+    op: str
+    operands: tuple[int, ...]  # positions of earlier instructions
+    literal: Any
+    per_element: bool
+    is_condition: bool
+
+
+class Program(NamedTuple):
+    """What to do with one element of each column of a table's row.
+
+    Besides arithmetic there are the leaves `constant`, `scalar` (of the row's group), `norm`,
+    `step` and `load` (a column, widened to `work`), and `round`, through a narrower dtype.
+    """
+
+    instructions: tuple[Instruction, ...]
+    stores: tuple[tuple[int, int], ...]  # column, instruction
+    dtypes: tuple[torch.dtype, ...]  # of each column
+    work: torch.dtype
+
+
+def record(
+    stores: Mapping[int, Value | float], dtypes: tuple[torch.dtype, ...], work: torch.dtype
+) -> Program:
+    """Lists what `stores` depends on, each instruction once and after its operands."""
+    positions: dict[Instruction, int] = {}
+    visited: dict[int, int] = {}
+
+    def visit(value: Value) -> int:
+        if id(value) not in visited:
+            operands = tuple(map(visit, value.operands))
+            instruction = Instruction(
+                value.op, operands, value.literal, value.per_element, value.is_condition
+            )
+            visited[id(value)] = positions.setdefault(instruction, len(positions))
+        return visited[id(value)]
+
+    results = {column: as_number(value) for column, value in stores.items()}
+    changed = tuple(
+        (column, visit(value))
+        for column, value in results.items()
+        if (value.op, value.literal) != ("load", column)
+    )
+    return Program(tuple(positions), changed, dtypes, work)

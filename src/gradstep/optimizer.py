@@ -1,0 +1,415 @@
+"""The step, in its one order:
+
+backward -> accumulate -> pass 1: unscale, measure, check
+                       -> pass 2: clip, rule, master, cast, average -> report
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import compress
+from typing import Any, ClassVar, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from gradstep import autograd, averaging, checkpoint, graph, interop, state, wrappers
+from gradstep.gradients import Gradients, Source
+from gradstep.hyperparameters import (
+    CLIP_NORM,
+    FRACTION,
+    NOT_NEGATIVE,
+    Group,
+    Hyperparameters,
+    Range,
+    Schedule,
+)
+from gradstep.kernels import backends
+from gradstep.kernels.element import Rule, Variant
+from gradstep.kernels.table import Table
+from gradstep.progress import Progress
+from gradstep.report import Report
+from gradstep.roster import Roster
+from gradstep.running_statistics import StatisticsGuard
+from gradstep.scaling import LossScale, Scaler
+from gradstep.selection import as_groups
+from gradstep.summaries import TensorBoard
+
+Loss = Tensor | Callable[[], Tensor] | Sequence[Tensor]
+
+_NO_CLIP = sys.float_info.max
+
+
+class _Unsettled(NamedTuple):
+    """A step whose kernels were started, and whose outcome is not yet in the books."""
+
+    report: Report
+    rates: list[float]
+    adapts_scale: bool
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base of every gradstep optimizer. A subclass names its `rule`, and gets all the rest.
+
+    Args:
+        params: A module, `gs.select(...)`, parameters, named parameters, or groups of any of these.
+        defaults: The rule's hyperparameters. `lr` may be a function of the number of updates.
+        clip_norm: The bound on the global norm of the final, unscaled gradient.
+        loss_scale: A number, a `gs.DynamicScale` or None. "auto" is dynamic for a loss whose graph
+            holds fp16, and none otherwise.
+        average: The decay of the Polyak average, or a function of the number of updates.
+        summaries: A `gs.TensorBoard`.
+        backend: "auto", "numba" or "eager".
+        max_skips: So many skipped steps in a row raise.
+        foreach, fused, capturable: Accepted for torch's sake, and without effect.
+    """
+
+    rule: ClassVar[Callable[..., Any]]
+    ranges: ClassVar[Mapping[str, Range]] = {}
+
+    def __init__(
+        self,
+        params: Any,
+        defaults: dict[str, Any],
+        *,
+        clip_norm: float | None = None,
+        loss_scale: LossScale = "auto",
+        average: float | Schedule | None = None,
+        summaries: TensorBoard | None = None,
+        backend: str = "auto",
+        max_skips: int = 100,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        if not hasattr(type(self), "rule"):
+            raise TypeError("gs.Optimizer has no rule: use a subclass, such as gs.AdamW")
+        if differentiable:
+            raise ValueError("differentiable=True: autograd cannot see through a fused step")
+        if not isinstance(summaries, TensorBoard | None):
+            raise TypeError(f"summaries must be a gs.TensorBoard or None, not {summaries!r}")
+        self.clip_norm, self.average = clip_norm, average
+        self._rule = Rule.read(type(self).rule, defaults)
+        self._backend = backend
+        self._roster = Roster()
+        self._hyperparameters: list[Hyperparameters] = []
+        self._source = Source()
+        self._scaler = Scaler(loss_scale)
+        self._state = state.State(self._rule, backend)
+        self._progress = Progress(max_skips)
+        self._guard: StatisticsGuard | None = None
+        self._unsettled: _Unsettled | None = None
+        self.report = Report((0, 0))
+        super().__init__(as_groups(params), defaults)
+        if not self._roster.parameters:
+            raise ValueError("the optimizer got an empty selection of parameters")
+        self._read_scalars(1.0)
+        self._summaries = summaries and (summaries, summaries.new_prefix())
+        state.register(self)
+
+    def initial_state(self, group: Group) -> dict[str, float]:
+        """Which of the rule's states a group stores, and where they start. Others read as zero."""
+        return dict.fromkeys(self._rule.states, 0.0)
+
+    @classmethod
+    def rule_name(cls) -> str:
+        """What a checkpoint calls the rule: the nearest class that is ours or names a rule."""
+        ours = (c for c in cls.__mro__ if "rule" in vars(c) or c.__module__.startswith("gradstep."))
+        return next(ours).__name__
+
+    # The step
+
+    def _update(self, found: Gradients | None, adapts_scale: bool) -> bool:
+        """Returns whether there was a gradient to apply."""
+        roster, progress = self._roster, self._progress
+        present = [] if found is None else [g is not None for g in found.tensors]
+        if found is None or True not in present:
+            self.report = Report((progress.updates, progress.skips))
+            return False
+        unscale = found.unscale()
+        scalars, rates = self._read_scalars(unscale)
+        try:
+            table = self._table(present)
+            table.set_scalars(scalars)
+            table.gradients.fill(self._state.local_gradients(found.tensors), present)
+            self._state.count_step()
+            measurement = table.measure()  # pass 1
+            table.update(measurement)  # pass 2
+        except Exception:
+            self._state.take_back(self.state)
+            raise
+        table.gradients.clear()
+        self._source.kept = None
+        # Kernels write behind autograd's back, so graphs and casts of the old weights must go.
+        torch.autograd.graph.increment_version(list(compress(roster.parameters, present)))
+        torch.clear_autocast_cache()
+        self._statistics_guard().protect()
+
+        counts, rows = (progress.updates, progress.skips), (roster.names, table.sizes, present)
+        self.report = Report(counts, found.loss_scale or 1.0, measurement, unscale, rows)
+        self._unsettled = _Unsettled(self.report, rates, adapts_scale)
+        if self._summaries is not None:
+            summaries, prefix = self._summaries
+            if (progress.updates + 1) % summaries.every == 0 and self.report.applied:
+                summaries.write(prefix, self.report, rates, found, roster)
+        if measurement.ready:
+            self._settle()
+        return True
+
+    def _settle(self) -> None:
+        """Books the last step. On a GPU that is put off until the next one needs the outcome."""
+        if self._unsettled is None:
+            return
+        (report, rates, adapts_scale), self._unsettled = self._unsettled, None
+        applied = report.applied
+        if adapts_scale:
+            self._scaler.adapt(applied)
+        if applied:
+            self._state.confirm()
+            for hyperparameters, rate in zip(self._hyperparameters, rates, strict=False):
+                hyperparameters.show(rate)
+            self._progress.count_update()
+        else:
+            self._state.take_back(self.state)
+            self._progress.count_skip(report)
+
+    def _begin(self, action: str) -> None:
+        """What every way into a step does first."""
+        self._settle()
+        self._roster.follow(self.param_groups)
+        self._roster.check_still_in_model()
+        if averaging.open_swaps:
+            averaging.refuse_while_swapped(self._roster, action)
+
+    # Ways to step
+
+    @interop.step_method
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Applies what `backward` kept or, if this optimizer never used `backward`, `.grad`."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._begin("step")
+        source = self._source
+        if source.supplied is not None:
+            self._update(source.supplied, source.supplied.loss_scale is not None)
+        elif not self.state and interop.is_probe(self):
+            self._allocate()
+        elif source.way == "backward":
+            kept = source.take_kept(self._roster)
+            self._update(kept, kept is not None and kept.loss_scale is not None)
+        elif self._update(source.read_grad(self._roster, self._scaler.explicit), False):
+            source.way = "grad"
+        return loss
+
+    def backward(
+        self, loss: Tensor, weight: float = 1, count: bool = True, retain_graph: bool = False
+    ) -> None:
+        """Differentiates `loss`, a mean over `weight` examples, for this optimizer alone.
+
+        The next step uses sum(weight * gradient) / sum(weight). With `count=False` the loss is a
+        further term for examples that another call has counted.
+        """
+        self._source.keep(self._differentiate(loss, weight, count, retain_graph), self._roster)
+
+    def minimize(self, loss: Loss, weight: float = 1) -> Report:
+        """`backward`, then `step`. `loss` may be a function that returns it."""
+        return minimize({self: loss}, weight)[self]
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Copies of the kept gradients by name: unscaled, averaged, and in float32 or wider."""
+        self._roster.follow(self.param_groups)
+        return self._source.by_name(self._roster)
+
+    def apply(self, gradients: Mapping[str, Tensor | None]) -> Report:
+        """Steps on these true gradients, by name, in the place of the kept ones."""
+        self._begin("step")
+        with self._source.supplying(gradients, self._roster, self._scaler.for_graph(False)):
+            self.step()
+        return self.report
+
+    @overload
+    def input_grad(self, outputs: Tensor | Sequence[Tensor], inputs: Tensor) -> Tensor: ...
+    @overload
+    def input_grad(
+        self, outputs: Tensor | Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]: ...
+    def input_grad(self, outputs: Any, inputs: Any) -> Any:
+        """The gradient of the sum of `outputs`, to build a penalty from.
+
+        It is taken under the loss scale, and comes back unscaled, in float32 or wider.
+        """
+        outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        found = autograd.of_inputs(outputs, inputs, self._scale_for(outputs))
+        return found[0] if isinstance(inputs, Tensor) else found
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears `.grad`, and lets go of what `backward` kept."""
+        self._source.kept = None
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A context in which the model holds the Polyak average. Buffers are not averaged."""
+        if self.average is None:
+            raise RuntimeError("there is no average to swap in: pass average=0.999, for example")
+        self._settle()
+        self._roster.follow(self.param_groups)
+        return averaging.swapped(self._roster.parameters, self.state if self.updates else {})
+
+    @property
+    def updates(self) -> int:
+        """The number of applied steps."""
+        self._settle()
+        return self._progress.updates
+
+    @property
+    def backend(self) -> str:
+        devices = (parameter.device for group in self.param_groups for parameter in group["params"])
+        return backends.name_in_use(self._backend, devices)
+
+    # Their parts
+
+    @interop.untraced
+    def _differentiate(
+        self, loss: Tensor, weight: float, count: bool, retain_graph: bool
+    ) -> Gradients | None:
+        roster = self._roster
+        autograd.check_loss(loss)
+        weight = NOT_NEGATIVE.check("weight", weight)
+        self._source.check_backward()
+        roster.follow(self.param_groups)
+        wrappers.refuse_wrapped(roster.parameters, roster.names)
+        if weight == 0:
+            return None
+        scale = self._scale_for([loss])
+        tensors = autograd.differentiate(autograd.scaled(loss, scale), roster, retain_graph)
+        unit = weight / (scale or 1)
+        return Gradients(roster.parameters, tensors, unit, weight if count else 0, scale)
+
+    def _scale_for(self, outputs: list[Tensor]) -> float | None:
+        holds_fp16 = graph.inspect_graph(outputs, find_fp16=self._scaler.automatic)
+        if holds_fp16 or self._scaler.explicit:
+            self._settle()  # the last step may have moved the scale
+        return self._scaler.for_graph(holds_fp16)
+
+    def _read_scalars(self, unscale: float) -> tuple[list[float], list[float]]:
+        """The checked scalars of all groups, as the table takes them, and the groups' rates."""
+        updates, clip_norm, average = self._progress.updates, self.clip_norm, self.average
+        shared = [unscale, _NO_CLIP, 0.0]
+        if clip_norm is not None:
+            shared[1] = min(CLIP_NORM.check("clip_norm", clip_norm), _NO_CLIP)
+        if average is not None:
+            decay = average(updates) if callable(average) else average
+            shared[2] = FRACTION.check("average", decay)
+        scalars, rates = [], []
+        for hyperparameters in self._follow_groups():
+            hyperparameters.refresh(self.ranges, self.initial_state)
+            rates.append(hyperparameters.rate(updates))
+            scalars += (*shared, rates[-1], *hyperparameters.values)
+        return scalars, rates
+
+    def _follow_groups(self) -> list[Hyperparameters]:
+        known, groups = self._hyperparameters, self.param_groups
+        if len(known) != len(groups) or not all(map(Hyperparameters.is_of, known, groups)):
+            by_id = {id(hyperparameters.group): hyperparameters for hyperparameters in known}
+            known = [by_id.get(id(group)) or Hyperparameters(group, self._rule) for group in groups]
+            self._hyperparameters = known
+        return known
+
+    def _table(self, present: list[bool]) -> Table:
+        layouts = [hyperparameters.layout for hyperparameters in self._hyperparameters]
+        averaged = self.average is not None
+        if averaged and self._progress.updates == 0:
+            self._state.restart_averages(self.state)
+        return self._state.table(self.state, self._roster, layouts, averaged, present)
+
+    def _allocate(self) -> None:
+        """Creates the state of every trainable parameter, and counts no update."""
+        for hyperparameters in self._follow_groups():
+            hyperparameters.refresh(self.ranges, self.initial_state)
+        self._table([parameter.requires_grad for parameter in self._roster.parameters])
+        self._state.confirm()
+
+    def _statistics_guard(self) -> StatisticsGuard:
+        if self._guard is None:
+            self._guard = StatisticsGuard(self._roster.layers)
+        return self._guard
+
+    # Groups, checkpoints and copies
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise TypeError("a group is a dict with the key 'params'")
+        if misplaced := param_group.keys() & {"clip_norm", "loss_scale", "average"}:
+            raise ValueError(f"{min(misplaced)} belongs to the whole optimizer, not to a group")
+        self._settle()
+        # torch.distributed.checkpoint restores only the keys that a live group has.
+        group = self.defaults | param_group | {checkpoint.KEY: checkpoint.FORMAT}
+        hyperparameters = Hyperparameters(group, self._rule)
+        hyperparameters.refresh(self.ranges, self.initial_state)
+        hyperparameters.rate(self._progress.updates)
+        # A fault in a user's rule shows here, not at the first step.
+        Variant(self._rule, hyperparameters.layout.flags, torch.float32, False).program(
+            torch.float32
+        )
+        self._roster.admit(group, self.param_groups, self._backend)
+        self.param_groups.append(group)
+        self._hyperparameters.append(hyperparameters)
+        self._roster.follow(self.param_groups)
+        if self._guard is None or self._roster.selections:
+            self._guard = StatisticsGuard(self._roster.layers)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Like torch's, it holds the live tensors: copy it to keep it past the next step."""
+        self._settle()
+        self._roster.follow(self.param_groups)
+        averaging.refuse_while_swapped(self._roster, "save the optimizer")
+        self._statistics_guard().remember()  # as a resumed run will
+        return interop.save_with_hooks(self, checkpoint.save)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads our state or that of torch's namesake. One that does not fit changes nothing."""
+        self._settle()
+        self._roster.follow(self.param_groups)
+        averaging.refuse_while_swapped(self._roster, "load a state")
+        interop.load_with_hooks(self, checkpoint.load, state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        averaging.refuse_while_swapped(self._roster, "copy the optimizer")
+        return interop.without_attachments(vars(self)) | {"_guard": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        del self.defaults["differentiable"]  # which torch adds
+        if self._summaries is not None:
+            self._summaries = self._summaries[0], self._summaries[0].new_prefix()
+        state.register(self)
+
+
+def minimize(losses: Mapping[Optimizer, Loss], weight: float = 1) -> dict[Optimizer, Report]:
+    """Takes every player's gradient at today's weights, then steps them in the order given."""
+    if not isinstance(losses, Mapping) or not all(isinstance(o, Optimizer) for o in losses):
+        raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
+    # Whatever can be refused is refused before any player keeps a gradient or moves.
+    for optimizer in losses:
+        optimizer._begin("step")
+        optimizer._read_scalars(1.0)
+    values = [autograd.evaluate(loss) for loss in losses.values()]
+    found = [
+        optimizer._differentiate(loss, weight, True, retain_graph=remaining > 1)
+        for optimizer, loss, remaining in zip(
+            losses, values, range(len(values), 0, -1), strict=True
+        )
+    ]
+    for optimizer in losses:
+        optimizer._source.keep(found.pop(0), optimizer._roster)
+    for optimizer in losses:
+        optimizer.step()
+    return {optimizer: optimizer.report for optimizer in losses}

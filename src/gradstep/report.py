@@ -1,0 +1,88 @@
+"""What a step did."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradstep.kernels.measurement import Measurement
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """Of one gradient, unscaled and before clipping."""
+
+    norm: float
+    mean_abs: float
+    max_abs: float
+
+
+class Report:
+    """The outcome of one step, in plain Python values. Later steps do not change it.
+
+    On a GPU, the first read of anything but `loss_scale` waits for the step to finish.
+    """
+
+    __slots__ = ("_counts", "_loss_scale", "_measurement", "_rows", "_tensors", "_unscale")
+
+    def __init__(
+        self,
+        counts: tuple[int, int],
+        loss_scale: float = 1.0,
+        measurement: Measurement | None = None,
+        unscale: float = 1.0,
+        rows: tuple[Sequence[str], Sequence[int], Sequence[bool]] = ((), (), ()),
+    ) -> None:
+        """`counts` are the updates and skips before the step; `rows`, names, sizes and presence."""
+        self._counts, self._loss_scale = counts, loss_scale
+        self._measurement, self._unscale, self._rows = measurement, unscale, rows
+        self._tensors: dict[str, TensorReport] | None = None
+
+    @property
+    def applied(self) -> bool:
+        """False if the step was skipped, or found no gradient."""
+        return self._measurement is not None and math.isfinite(self._measurement.read_norm())
+
+    @property
+    def updates(self) -> int:
+        """The number of applied steps so far, this one included."""
+        return self._counts[0] + self.applied
+
+    @property
+    def skips(self) -> int:
+        """The number of steps so far that were skipped because a gradient was not finite."""
+        return self._counts[1] + (self._measurement is not None and not self.applied)
+
+    @property
+    def grad_norm(self) -> float:
+        """The global norm, unscaled and before clipping."""
+        return 0.0 if self._measurement is None else self._measurement.read_norm() * self._unscale
+
+    @property
+    def loss_scale(self) -> float:
+        """The scale under which the gradients were taken; 1 if there was none."""
+        return self._loss_scale
+
+    @property
+    def tensors(self) -> dict[str, TensorReport]:
+        """By name, for each parameter that had a gradient."""
+        if self._measurement is None:
+            return {}
+        if self._tensors is None:
+            statistics = (self._measurement.read_statistics() * self._unscale).tolist()
+            self._tensors = {
+                # A kernel's maximum may pass over a NaN, which its sum does not.
+                name: TensorReport(norm, total / max(size, 1), total if total != total else largest)
+                for name, size, present, (norm, total, largest) in zip(
+                    *self._rows, statistics, strict=True
+                )
+                if present
+            }
+        return self._tensors
+
+    def __repr__(self) -> str:
+        fields: dict[str, Any] = {
+            name: getattr(self, name)
+            for name in ("applied", "updates", "skips", "grad_norm", "loss_scale")
+        }
+        return f"Report({', '.join(f'{name}={value!r}' for name, value in fields.items())})"

@@ -1,0 +1,82 @@
+"""Functions of the number of applied updates, for `lr` and `average`.
+
+    lr = gs.schedules.warmup(gs.schedules.cosine(3e-4, steps=10_000), steps=500)
+
+Any function of that number will do. These check their arguments, and can be pickled.
+"""
+
+import math
+from dataclasses import dataclass
+
+from gradstep.hyperparameters import FRACTION, NOT_NEGATIVE, POSITIVE, Range, Schedule
+
+__all__ = ["average_warmup", "cosine", "inverse_time", "warmup"]
+
+
+@dataclass(frozen=True)
+class warmup:
+    """`lr * min(1, n / steps)`. `lr` may be a schedule itself."""
+
+    lr: float | Schedule
+    steps: float
+
+    def __post_init__(self) -> None:
+        NOT_NEGATIVE.check("steps", self.steps)
+        if not callable(self.lr):
+            NOT_NEGATIVE.check("lr", self.lr)
+
+    def __call__(self, n: int) -> float:
+        lr = self.lr(n) if callable(self.lr) else self.lr
+        return lr if n >= self.steps else lr * n / self.steps
+
+
+@dataclass(frozen=True)
+class inverse_time:
+    """`lr / (1 + k n)`, where n counts from `delay` on, and never less than `floor`."""
+
+    lr: float
+    k: float
+    delay: float = 0
+    floor: float = 0
+
+    def __post_init__(self) -> None:
+        _check_floor(self.lr, self.floor)
+        NOT_NEGATIVE.check("k", self.k)
+        NOT_NEGATIVE.check("delay", self.delay)
+
+    def __call__(self, n: int) -> float:
+        return max(self.floor, self.lr / (1 + self.k * max(0, n - self.delay)))
+
+
+@dataclass(frozen=True)
+class cosine:
+    """Half a cosine from `lr` down to `floor`, which it reaches after `steps` and then keeps."""
+
+    lr: float
+    steps: float
+    floor: float = 0
+
+    def __post_init__(self) -> None:
+        _check_floor(self.lr, self.floor)
+        POSITIVE.check("steps", self.steps)
+
+    def __call__(self, n: int) -> float:
+        height = (1 + math.cos(math.pi * min(1, n / self.steps))) / 2
+        return self.floor + (self.lr - self.floor) * height
+
+
+@dataclass(frozen=True)
+class average_warmup:
+    """`min(decay, (1 + n) / (10 + n))`, so that the average soon forgets the initial weights."""
+
+    decay: float
+
+    def __post_init__(self) -> None:
+        FRACTION.check("decay", self.decay)
+
+    def __call__(self, n: int) -> float:
+        return min(self.decay, (1 + n) / (10 + n))
+
+
+def _check_floor(lr: float, floor: float) -> None:
+    Range(0, NOT_NEGATIVE.check("lr", lr), "[]").check("floor", floor)

@@ -1,0 +1,126 @@
+"""Which parameters an optimizer takes, and what they are called."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+# What torch.compile and checkpoint_wrapper add to a name. A checkpoint should not depend on them.
+_WRAPPER_COMPONENTS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Part of a model. Iterating gives its parameters, so torch's optimizers take it too."""
+
+    root: nn.Module
+    named: dict[str, Tensor]
+    layers: list[nn.Module]  # the modules that own a selected parameter or buffer
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.named.values())
+
+    def __len__(self) -> int:
+        return len(self.named)
+
+
+def select(module: nn.Module, *patterns: str, exclude: str | Iterable[str] = ()) -> Selection:
+    """The parameters of `module` that match a pattern (all, if none is given) and no exclusion.
+
+    A pattern matches whole components of a dotted name, and may hold globs: "gen" takes
+    `gen.fc.weight` but not `generic.weight`. It is read from the root of the model. Only if it
+    matches nothing there is it looked for further in, so that "bias" finds `gen.fc.bias`.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"select takes a torch.nn.Module, not a {type(module).__name__}")
+    root = _unwrap(module)
+    parameters = dict(named_parameters(root))
+    tensors = parameters | {
+        plain_name(name): buffer for name, buffer in root.named_buffers(remove_duplicate=False)
+    }
+    wanted = _matching(patterns, tensors) if patterns else set(tensors)
+    unwanted = _matching([exclude] if isinstance(exclude, str) else exclude, tensors)
+    # A tied parameter counts once, and an exclusion of any of its names holds.
+    passed = {id(tensors[name]) for name in unwanted}
+    chosen = {id(tensors[name]) for name in wanted} - passed
+    named = {}
+    for name, parameter in parameters.items():
+        if name in wanted and id(parameter) not in passed:
+            named[name] = parameter
+            passed.add(id(parameter))
+    if patterns and not named:
+        raise ValueError(f"the selection {patterns} is empty: it leaves no parameter")
+    layers = [
+        layer
+        for layer in root.modules()
+        if not chosen.isdisjoint(map(id, (*layer._parameters.values(), *layer._buffers.values())))
+    ]
+    return Selection(root, named, layers)
+
+
+def named_parameters(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Every name of every parameter."""
+    for name, parameter in root.named_parameters(remove_duplicate=False):
+        yield plain_name(name), parameter
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_COMPONENTS)
+
+
+def as_groups(params: Any) -> list[dict[str, Any]]:
+    """An optimizer's first argument as torch's list of groups."""
+    if isinstance(params, nn.Module | Selection | Tensor | set | str):
+        return [{"params": params}]
+    items = list(params)
+    return items if items and isinstance(items[0], dict) else [{"params": items}]
+
+
+def unpack(params: Any) -> Iterator[Selection | tuple[str | None, Tensor]]:
+    """The `params` of one group, as selections and single parameters."""
+    match params:
+        case nn.Module():
+            yield select(params)
+        case Selection():
+            yield params
+        case Tensor():
+            yield None, params
+        case (str() as name, Tensor() as parameter):
+            yield plain_name(name), parameter
+        case set() | frozenset():
+            raise TypeError("params is a set, whose order changes from run to run: use a list")
+        case Iterable() if not isinstance(params, str | dict):
+            for item in params:
+                yield from unpack(item)
+        case _:
+            raise TypeError(
+                "params takes a module, gs.select(...), parameters, named parameters or a list "
+                f"of groups, not a {type(params).__name__}"
+            )
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    if isinstance(module, DistributedDataParallel | DataParallel):
+        return _unwrap(module.module)
+    compiled = module._modules.get("_orig_mod")
+    return module if compiled is None else _unwrap(compiled)
+
+
+def _matching(patterns: Iterable[str], tensors: dict[str, Tensor]) -> set[str]:
+    matched: set[str] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"a pattern is a string, not a {type(pattern).__name__}")
+        found = _under(pattern, tensors) or _under(f"*.{pattern}", tensors)
+        if not found:
+            tops = ", ".join(dict.fromkeys(name.partition(".")[0] for name in tensors))
+            raise ValueError(f"the pattern {pattern!r} matches nothing. Names start with: {tops}")
+        matched.update(found)
+    return matched
+
+
+def _under(pattern: str, names: Iterable[str]) -> Sequence[str]:
+    return [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]

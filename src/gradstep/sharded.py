@@ -1,0 +1,55 @@
+"""Parameters that are DTensors, as under FSDP2: each rank steps its shard, under one norm."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradstep.kernels.executor import MAX_ABS, NORM, SUM_ABS
+from gradstep.kernels.measurement import safe_norm
+
+
+def is_sharded(tensor: Tensor | None) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and rarely in use
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def local_gradient(gradient: Any, parameter: Any) -> Tensor | None:
+    if is_sharded(gradient) and gradient.placements != parameter.placements:
+        gradient = gradient.redistribute(placements=parameter.placements)
+    return local(gradient)  # type: ignore[no-any-return]
+
+
+def reducer(parameters: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
+    """A function that turns statistics of local shards into those of whole tensors."""
+    rows: dict[tuple[int, Any], list[int]] = defaultdict(list)
+    for i, parameter in enumerate(parameters):
+        if is_sharded(parameter):
+            for axis, placement in enumerate(parameter.placements):
+                if not placement.is_replicate():
+                    rows[axis, parameter.device_mesh].append(i)
+    if not any(map(is_sharded, parameters)):
+        return None
+
+    def reduce(statistics: Tensor) -> Tensor:
+        for (axis, mesh), indices in rows.items():
+            mine = statistics[indices].to(mesh.device_type)
+            # Gathering, unlike a reduction, gives every rank the same bits and keeps a NaN.
+            shards = [torch.empty_like(mine) for _ in range(mesh.size(axis))]
+            dist.all_gather(shards, mine, group=mesh.get_group(axis))
+            ranks = torch.stack(shards).to(statistics.device)
+            statistics[indices, NORM] = safe_norm(ranks[..., NORM])
+            statistics[indices, SUM_ABS] = ranks[..., SUM_ABS].sum(0)
+            statistics[indices, MAX_ABS] = ranks[..., MAX_ABS].amax(0)
+        return statistics
+
+    return reduce

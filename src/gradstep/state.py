@@ -1,0 +1,245 @@
+"""Keeps `opt.state` fit for the kernels: the rule's state, the masters and the average."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradstep import sharded
+from gradstep.hyperparameters import Layout
+from gradstep.kernels import checks
+from gradstep.kernels.element import HALF, TRAINABLE, Rule, Variant, working_dtype
+from gradstep.kernels.executor import Row
+from gradstep.kernels.table import Table
+from gradstep.links import Links, same_objects
+from gradstep.roster import Roster, check_dtype
+
+Entry = dict[str, Any]
+Entries = dict[Tensor, Entry]  # opt.state
+
+_players = WeakSet[torch.optim.Optimizer]()
+_players_lock = threading.Lock()
+
+
+def register(optimizer: torch.optim.Optimizer) -> None:
+    """Lets other optimizers find this one's masters."""
+    with _players_lock:
+        _players.add(optimizer)
+
+
+def other_masters(own: Entries) -> dict[Tensor, Tensor]:
+    """The masters that other live optimizers hold and that still fit their parameters."""
+    with _players_lock:
+        others = [player.state for player in _players if player.state is not own]
+    return {
+        parameter: master
+        for entries in others
+        for parameter, entry in list(entries.items())
+        if (master := entry.get("master")) is not None and _fits(master, parameter)
+    }
+
+
+def new_like(parameter: Tensor) -> Tensor:
+    """Uninitialised state, laid out like its parameter."""
+    return torch.empty_like(parameter, dtype=working_dtype(parameter.dtype))
+
+
+class State:
+    """Builds the table of a step, and builds it anew when anything in it was touched.
+
+    State is created before the kernels run, and so before a step is known to be applied.
+    `take_back` leaves no trace of one that was not.
+    """
+
+    def __init__(self, rule: Rule, backend: str) -> None:
+        self._rule, self._backend = rule, backend
+        self._table: Table | None = None
+        self._created: list[tuple[Tensor, str]] = []
+        self._counted: Any = None
+
+    def table(
+        self,
+        entries: Entries,
+        roster: Roster,
+        layouts: list[Layout],
+        averaged: bool,
+        present: list[bool],
+    ) -> Table:
+        """A checked table that has state for each parameter with a gradient, `present`."""
+        table = self._table
+        if not (
+            table is not None
+            and roster.parameters is self._parameters
+            and (layouts, averaged) == self._settings
+            and (present == self._present or self._covers(present))
+            and same_objects(list(entries.values()), self._entries)
+            and self._links.hold()
+            and (not self._sharded or same_objects(self._local_tensors(), self._locals))
+            and table.unchanged()
+        ):
+            self._table = None
+            table = self._table = self._build(entries, roster, layouts, averaged, present)
+        return table
+
+    def local_gradients(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
+        if not self._sharded:
+            return gradients
+        return list(map(sharded.local_gradient, gradients, self._parameters))
+
+    def count_step(self) -> None:
+        """Advances the `step` of each parameter that has a gradient."""
+        assert self._table is not None
+        steps, increments = self._counted = self._table.inputs.steps, self._increments
+        np.add(steps, increments, steps)
+
+    def confirm(self) -> None:
+        self._created, self._counted = [], None
+
+    def take_back(self, entries: Entries) -> None:
+        if self._counted is not None:
+            steps, increments = self._counted
+            steps -= increments
+        for parameter, key in self._created:
+            entries.get(parameter, {}).pop(key, None)
+            if not entries.get(parameter):
+                entries.pop(parameter, None)
+            self._table = None
+        self.confirm()
+
+    @torch.no_grad()
+    def restart_averages(self, entries: Entries) -> None:
+        """An average that was allocated early must still start at the first update's weights."""
+        for parameter, entry in entries.items():
+            if "average" in entry:
+                entry["average"] = new_like(parameter).copy_(parameter)
+
+    def forget(self) -> None:
+        self._table = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy builds its own table: this one holds addresses."""
+        return State, (self._rule, self._backend)
+
+    def _covers(self, present: list[bool]) -> bool:
+        self._present, self._increments = present, np.array(present, np.float64)
+        return not any(present[i] for i in self._unprepared)
+
+    def _local_tensors(self) -> list[Tensor]:
+        return list(map(sharded.local, self._sharded))
+
+    def _build(
+        self,
+        entries: Entries,
+        roster: Roster,
+        layouts: list[Layout],
+        averaged: bool,
+        present: list[bool],
+    ) -> Table:
+        parameters = roster.parameters
+        masters = other_masters(entries)
+        rows, self._unprepared = [], []
+        for i, (parameter, name, group) in enumerate(
+            zip(parameters, roster.names, roster.groups, strict=True)
+        ):
+            if checks.lost_storage(sharded.local(parameter)) or parameter.is_meta:
+                raise RuntimeError(f"{name} has no storage: it was freed, or is a meta tensor")
+            layout = layouts[group]
+            keys = list(self._keys(parameter, layout, averaged))
+            entry = entries.get(parameter, {})
+            has_average = averaged and (parameter.requires_grad or "average" in entry)
+            if present[i] or has_average:
+                check_dtype(parameter, name)
+                # Without a gradient, only the average and its source are needed.
+                for key in keys if present[i] else {"master", "average"}.intersection(keys):
+                    if entry.get(key) is None:
+                        entry[key] = self._create(key, parameter, layout, masters)
+                        entries[parameter] = entry
+                        self._created.append((parameter, key))
+            _conform(entry, ("master", "average", *self._rule.states), parameter, name, masters)
+            prepared = parameter.dtype in TRAINABLE and all(entry.get(k) is not None for k in keys)
+            if not prepared:
+                self._unprepared.append(i)
+            columns = [
+                sharded.local(entry.get(key)) if key in keys else None
+                for key in ("master", "average", *self._rule.states)
+            ]
+            variant = Variant(self._rule, layout.flags, parameter.dtype, has_average)
+            tensors = (None, sharded.local(parameter), *columns)
+            rows.append(Row(name, group, variant, tensors, not (prepared or has_average)))
+        table = Table(rows, len(layouts), self._backend, sharded.reducer(parameters))
+
+        # Each "step" becomes a view of the table's counts, so that one addition advances all.
+        for parameter, count in zip(parameters, torch.from_numpy(table.inputs.steps), strict=True):
+            if "step" in (entry := entries.get(parameter, {})):
+                entry["step"] = count.fill_(float(entry["step"]))
+
+        self._parameters, self._settings = parameters, (layouts, averaged)
+        self._entries = list(entries.values())
+        self._links = Links((entry, key) for entry in self._entries for key in entry)
+        held = (*parameters, *(x for entry in self._entries for x in entry.values()))
+        self._sharded = list(filter(sharded.is_sharded, held))
+        self._locals = self._local_tensors()
+        self._covers(present)
+        return table
+
+    def _keys(self, parameter: Tensor, layout: Layout, averaged: bool) -> Iterator[str]:
+        """What the parameter needs for an update."""
+        # Plain SGD keeps nothing, so the step at which it gains momentum counts as its first.
+        if layout.state or not self._rule.states:
+            yield "step"
+        yield from layout.state
+        if parameter.dtype in HALF:
+            yield "master"
+        if averaged:
+            yield "average"
+
+    @torch.no_grad()
+    def _create(
+        self, key: str, parameter: Tensor, layout: Layout, masters: dict[Tensor, Tensor]
+    ) -> Tensor:
+        if key == "step":
+            return torch.zeros((), dtype=torch.float64)
+        if key == "master" and parameter in masters:
+            return masters[parameter]
+        if key in ("master", "average"):
+            return new_like(parameter).copy_(parameter)
+        return new_like(parameter).fill_(layout.state[key])
+
+
+@torch.no_grad()
+def _conform(
+    entry: Entry, keys: Sequence[str], parameter: Tensor, name: str, masters: dict[Tensor, Tensor]
+) -> None:
+    """State follows a parameter that moved to another device, dtype or memory format."""
+    if parameter.dtype not in HALF:
+        entry.pop("master", None)
+    for key in keys:
+        tensor = entry.get(key)
+        if tensor is None or _fits(tensor, parameter):
+            continue
+        if not isinstance(tensor, Tensor) or checks.lost_storage(sharded.local(tensor)):
+            raise RuntimeError(f"the {key} of {name} is no longer a tensor with storage")
+        if tensor.shape != parameter.shape:
+            raise RuntimeError(
+                f"{name} has shape {tuple(parameter.shape)}, but its {key} has shape "
+                f"{tuple(tensor.shape)}. After a change of shape, build a new optimizer or "
+                "delete the parameter's entry in opt.state."
+            )
+        shared = masters.get(parameter) if key == "master" else None
+        entry[key] = new_like(parameter).copy_(tensor) if shared is None else shared
+
+
+def _fits(tensor: Any, parameter: Tensor) -> bool:
+    if not isinstance(tensor, Tensor) or tensor.shape != parameter.shape:
+        return False
+    tensor, weight = sharded.local(tensor), sharded.local(parameter)
+    dtype = working_dtype(weight.dtype)
+    if checks.is_addressable(weight):
+        return checks.lines_up(tensor, weight, dtype)
+    return (tensor.dtype, tensor.device) == (dtype, weight.device) and not checks.lost_storage(
+        tensor
+    )

@@ -1,0 +1,129 @@
+"""Writes what steps did to TensorBoard."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradstep import sharded
+from gradstep.gradients import Gradients
+from gradstep.hyperparameters import check_count
+from gradstep.report import Report
+from gradstep.roster import Roster
+
+_BINS = 64
+_NORMALISATION = (
+    nn.modules.batchnorm._NormBase,
+    nn.GroupNorm,
+    nn.LayerNorm,
+    nn.RMSNorm,
+)
+
+
+class TensorBoard:
+    """Summaries of every `every`-th applied update, in a folder or through a `SummaryWriter`.
+
+    Tags start with `name`. Optimizers that share this object are numbered from the second on.
+    The parameters of normalisation layers are left out unless `normalisation` is set.
+    """
+
+    def __init__(
+        self,
+        folder_or_writer: Any,
+        every: int = 100,
+        *,
+        name: str = "gradstep",
+        normalisation: bool = False,
+    ) -> None:
+        self.every = check_count("every", every)
+        self.name, self.normalisation = name, normalisation
+        self._players = 0
+        self._folder: str | None = None
+        if isinstance(folder_or_writer, str | os.PathLike):
+            self._folder = os.fspath(folder_or_writer)
+            self.writer = _open_writer(self._folder)
+        elif hasattr(folder_or_writer, "add_scalar"):
+            self.writer = folder_or_writer
+        else:
+            raise TypeError(f"TensorBoard takes a folder or a writer, not {folder_or_writer!r}")
+
+    def close(self) -> None:
+        """Closes a writer that this object opened. Each summary is flushed in any case."""
+        if self._folder is not None:
+            self.writer.close()
+
+    def new_prefix(self) -> str:
+        self._players += 1
+        return self.name if self._players == 1 else f"{self.name}_{self._players}"
+
+    def write(
+        self,
+        prefix: str,
+        report: Report,
+        rates: Sequence[float],
+        gradients: Gradients,
+        roster: Roster,
+    ) -> None:
+        scalars = {"grad_norm": report.grad_norm, "loss_scale": report.loss_scale}
+        scalars |= {"skips": report.skips, "lr": rates[0]}
+        scalars |= {f"lr/group_{i}": rate for i, rate in enumerate(rates) if i > 0}
+        for tag, value in scalars.items():
+            self.writer.add_scalar(f"{prefix}/{tag}", value, report.updates)
+        left_out = set() if self.normalisation else _normalising(roster)
+        for name, parameter, gradient in zip(
+            roster.names, roster.parameters, gradients.tensors, strict=True
+        ):
+            if gradient is None or parameter in left_out:
+                continue
+            mean = report.tensors[name].mean_abs
+            self.writer.add_scalar(f"{prefix}/mean_abs/{name}", mean, report.updates)
+            if (local := sharded.local(gradient)).numel():
+                self._write_histogram(f"{prefix}/abs/{name}", local, gradients.unscale(), report)
+        self.writer.flush()
+
+    def _write_histogram(self, tag: str, gradient: Tensor, unscale: float, report: Report) -> None:
+        """Counts on the gradient's device, so that only the bins cross to the host."""
+        magnitudes = gradient.detach().to_dense().abs()
+        magnitudes = magnitudes.to(torch.promote_types(magnitudes.dtype, torch.float32))
+        low, high = map(float, magnitudes.aminmax())
+        relative = magnitudes.div_(high or 1).flatten()
+        counts = torch.bincount((relative * _BINS).clamp_(max=_BINS - 1).byte(), minlength=_BINS)
+        top = high * unscale
+        self.writer.add_histogram_raw(
+            tag,
+            min=low * unscale,
+            max=top,
+            num=relative.numel(),
+            sum=float(relative.sum()) * top,
+            sum_squares=float(relative.square_().sum()) * top * top,
+            bucket_limits=[top * (i + 1) / _BINS for i in range(_BINS)],
+            bucket_counts=counts.tolist(),
+            global_step=report.updates,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TensorBoard":
+        """An open file cannot be copied, so a copied optimizer writes here, under a new prefix."""
+        return self
+
+
+def _open_writer(folder: str) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise ImportError(
+            "gs.TensorBoard needs the tensorboard extra: in a clone, pip install '.[tensorboard]'"
+        ) from error
+    return SummaryWriter(folder)
+
+
+def _normalising(roster: Roster) -> set[Tensor]:
+    return {
+        parameter
+        for layer in roster.layers
+        # Model libraries define classes of their own, such as LlamaRMSNorm.
+        if isinstance(layer, _NORMALISATION)
+        or type(layer).__name__.endswith(("LayerNorm", "RMSNorm"))
+        for parameter in layer.parameters(recurse=False)
+    }
