@@ -1,0 +1,5 @@
+"""`python -m gradstep`."""
+
+from gradstep.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Complete training programs, written against gradstep's public interface."""

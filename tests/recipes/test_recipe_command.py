@@ -1,0 +1,157 @@
+"""`gradstep train` as a user meets it: options, errors and what it leaves behind."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from gradstep.cli import main
+from gradstep.recipes import acgan, pictures
+
+RESULTS = ["losses.png", "samples.png", "settings.json"]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def train(*options):
+    return main(["train", "acgan", "--steps=1", *options])
+
+
+def listing(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def pixels(path):
+    with Image.open(path) as image:
+        return np.array(image.convert("RGB"))
+
+
+def test_default_runs_get_a_folder_each_and_follow_their_seed():
+    assert train() == train() == train("--seed=1") == 0
+    assert listing("runs") == ["acgan-1", "acgan-2", "acgan-3"]
+    assert listing("runs/acgan-1") == RESULTS
+    first, again, other = (pixels(f"runs/acgan-{n}/samples.png") for n in (1, 2, 3))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    settings = json.loads(Path("runs/acgan-3/settings.json").read_text())
+    assert (settings["precision"], settings["seed"]) == ("fp16", 1)
+
+
+@pytest.mark.parametrize(
+    ("precision", "loss_scale", "dtype", "scale"),
+    [
+        ("fp16", "auto", torch.float16, 65536),
+        ("fp16", "128", torch.float16, 128),
+        ("fp16", "none", torch.float16, 1),
+        ("bf16", "auto", torch.bfloat16, 1),
+        ("fp32", "dynamic", torch.float32, 65536),
+    ],
+)
+def test_options_reach_every_player(monkeypatch, capsys, precision, loss_scale, dtype, scale):
+    dtypes, real_step = set(), acgan.train_step
+
+    def watched_step(model, *rest):
+        dtypes.update(parameter.dtype for parameter in model.parameters())
+        return real_step(model, *rest)
+
+    monkeypatch.setattr(acgan, "train_step", watched_step)
+    assert train(f"--precision={precision}", f"--loss-scale={loss_scale}") == 0
+    assert dtypes == {dtype}
+    assert capsys.readouterr().out.count(f"loss scale {scale}\n") == 3
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--precision=fp8",
+        *(f"--loss-scale={value}" for value in ["0", "-8", "nan", "inf", "big"]),
+        *(f"--steps={value}" for value in ["0", "-1", "1.5", "9" * 30]),
+        *(f"--seed={value}" for value in ["-1", 2**32]),
+        "--out=",
+    ],
+)
+def test_a_bad_option_is_named_in_one_line(capsys, option):
+    with pytest.raises(SystemExit) as stop:
+        train(option)
+    assert stop.value.code == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert option.partition("=")[0] in line
+    assert listing(".") == []
+
+
+def test_missing_data_writes_nothing(capsys):
+    assert train("--data=nowhere") == 1
+    assert capsys.readouterr().err == "gradstep: error: nowhere does not exist\n"
+    assert listing(".") == []
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_earlier_results_are_kept(capsys, name):
+    Path(name).write_text("earlier")
+    assert train("--out=.") == 1
+    assert f"already holds {name}" in capsys.readouterr().err
+    assert listing(".") == [name]
+    assert Path(name).read_text() == "earlier"
+
+
+@pytest.mark.parametrize("out", ["file", "file/below"])
+def test_an_unusable_out_fails_before_training(capsys, out):
+    Path("file").touch()
+    assert train(f"--out={out}") == 1
+    (line,) = capsys.readouterr().err.splitlines()  # so no progress bar either
+    assert out in line
+
+
+def test_a_missing_extra_says_how_to_get_it(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    assert train() == 1
+    assert 'scikit-learn: run pip install ".[recipes]"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("completed", [0, 2])
+def test_ctrl_c_leaves_the_pictures(monkeypatch, capsys, completed):
+    calls, real_step = iter(range(10)), acgan.train_step
+
+    def interrupted_step(*arguments):
+        if next(calls) == completed:
+            signal.default_int_handler(signal.SIGINT, None)
+        return real_step(*arguments)
+
+    monkeypatch.setattr(acgan, "train_step", interrupted_step)
+    assert train("--steps=10", "--out=cut") == 130
+    assert listing("cut") == RESULTS
+    assert f"after {completed} steps" in capsys.readouterr().out
+
+
+def test_help_does_not_load_the_recipes_needs():
+    command = [sys.executable, "-X", "importtime", "-m", "gradstep", "train", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--loss-scale" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"matplotlib", "sklearn"}
+
+
+def test_the_grid_has_a_row_for_each_class():
+    shades = torch.tensor([[0, 10, 20], [100, 110, 120]])
+    samples = (shades / 255).view(2, 3, 1, 1, 1).expand(2, 3, 1, 8, 8)
+    pictures.save_grid(samples, ["a", "b"], Path("grid.png"))
+    tiles = pixels("grid.png")[pictures.GAP :, pictures.MARGIN :, 0]
+    height, width = tiles.shape
+    assert tiles[:: height // 2, :: width // 3].tolist() == shades.tolist()
+
+
+def test_a_single_step_shows_in_the_plot():
+    pictures.save_losses([{"D": 1.0}], Path("plot.png"))
+    plot = pixels("plot.png").astype(int)
+    away_from_the_legend = plot[:, : plot.shape[1] * 3 // 4]
+    assert np.ptp(away_from_the_legend, axis=2).max() > 100  # all but the curves is grey
