@@ -1,49 +1,54 @@
 """What torch's hooks, profiler, compiler and checkpointing expect of an optimizer."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
+from traceback import walk_stack
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from gradstep import sharded
-
 P = ParamSpec("P")
 R = TypeVar("R")
 StateDict = dict[str, Any]
 
 _profiler_enabled = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
+# Set inside a compiled function, also in the frames that it runs as they are. Their callees would
+# be compiled, although `is_dynamo_compiling` says no.
+_frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
     """Keeps `torch.compile` out, without importing it into a program that does not use it."""
-    disabled = torch._disable_dynamo(function)
+    disabled = torch._compile._disable_dynamo(function)
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return (disabled if is_dynamo_compiling() else function)(*args, **kwargs)
+        compiled = is_dynamo_compiling() or _frame_compiler() is not None
+        return (disabled if compiled else function)(*args, **kwargs)
 
     return call
 
 
 def step_method(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Goes through torch's wrapper only if someone is watching: it costs as much as a small step."""
+    """Goes through torch's wrapper only if someone watches: it costs as much as a small step."""
     watched = untraced(torch.optim.Optimizer.profile_hook_step(step))
 
     @wraps(step)
-    def call(self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+    def call(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if (
             is_dynamo_compiling()
+            or _frame_compiler() is not None
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
             or _profiler_enabled()
         ):
-            return watched(self) if closure is None else watched(self, closure)
-        return step(self, closure)
+            return watched(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
 
     call.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it once more
     return call
@@ -53,21 +58,29 @@ def is_probe(optimizer: torch.optim.Optimizer) -> bool:
     """Whether this is the step that `torch.distributed.checkpoint` takes to make state appear.
 
     It sets each rate to 0 and each gradient to zeros. Counting that would shift bias corrections
-    and schedules by one.
+    and schedules by one. A true step may look the same, so only the caller tells them apart.
     """
-    groups = optimizer.param_groups
-    for group in groups:
+    for group in optimizer.param_groups:
         if callable(group["lr"]) or group["lr"] != 0:
             return False
-    default = optimizer.defaults["lr"]
-    if not callable(default) and default == 0:
-        return False
-    gradients = [p.grad for group in groups for p in group["params"] if p.requires_grad]
-    if not gradients or any(gradient is None for gradient in gradients):
-        return False
-    # Sharded ranks must agree, and DTensor's `any` asks them all.
-    found = (gradient.any() for gradient in gradients)
-    return not any(x.full_tensor() if sharded.is_sharded(x) else x for x in found)
+    callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
+    return "torch.distributed.checkpoint.state_dict" in callers
+
+
+def write_through(cls: type) -> None:
+    """Lightning's wrappers inherit our methods, but pass only reads on to the optimizer they hold.
+
+    What a method assigned would stay on the wrapper, where the next step does not see it.
+    """
+
+    def assign(self: Any, name: str, value: Any) -> None:
+        held = vars(self).get("_optimizer")
+        # A scheduler patches `step`, and each of the two has its own.
+        passes = held is not None and name != "step" and name in vars(held)
+        object.__setattr__(held if passes else self, name, value)
+
+    if hasattr(cls, "__getattr__") and cls.__setattr__ is object.__setattr__:  # type: ignore[comparison-overlap]
+        cls.__setattr__ = assign  # type: ignore[assignment]
 
 
 def save_with_hooks(optimizer: Any, save: Callable[[Any], StateDict]) -> StateDict:
