@@ -29,6 +29,23 @@ def local_gradient(gradient: Any, parameter: Any) -> Tensor | None:
     return local(gradient)  # type: ignore[no-any-return]
 
 
+def fsdp_modules() -> list[Any]:
+    """Every live module that `fully_shard` was applied to."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    modules = () if registry is None else registry._module_state_mapping
+    return [module for module in modules if hasattr(module, "reshard")]
+
+
+def drop_gathered(parameters: Sequence[Tensor]) -> None:
+    """After a forward pass with no backward, FSDP goes on using the weights that it gathered.
+
+    Call this after a write to the shards, so that the next forward pass sees it.
+    """
+    if any(map(is_sharded, parameters)):
+        for module in fsdp_modules():
+            module.reshard()
+
+
 def reducer(parameters: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
     """A function that turns statistics of local shards into those of whole tensors."""
     rows: dict[tuple[int, Any], list[int]] = defaultdict(list)

@@ -9,39 +9,61 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
-from gradstep.sharded import is_sharded
+from gradstep import sharded
+
+# DDP leaves no mark on its parameters. So we search the heap once for each parameter's sake,
+# which finds copied and unpickled wrappers too, and listen for those that are built later.
+_wrappers = WeakSet[nn.Module]()
+_searched = WeakIdKeyDictionary()
 
 
 def refuse_wrapped(parameters: Sequence[Tensor], names: Sequence[str]) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         return
-    replicated = {id(p) for wrapper in _wrappers() for p in wrapper.parameters()}
-    for parameter, name in zip(parameters, names, strict=True):
-        if id(parameter) in replicated:
-            reducer = "DistributedDataParallel (DDP)"
-        elif is_sharded(parameter) or getattr(parameter, "_fsdp_flattened", False):
-            reducer = "FSDP or DTensor"
-        elif parameter._post_accumulate_grad_hooks:
-            reducer = "a post-accumulate hook"
-        else:
-            continue
+    if not all(parameter in _searched for parameter in parameters):
+        _listen()
+        _wrappers.update(_search())
+        _searched.update(dict.fromkeys(parameters))
+    if _first_reduced(parameters, names) is None:
+        return
+    gc.collect()  # a wrapper that was dropped may linger in a cycle
+    if (found := _first_reduced(parameters, names)) is not None:
         raise RuntimeError(
-            f"the gradient of {name} is reduced over ranks by {reducer}, which opt.backward and "
-            "minimize would bypass. Use loss.backward() and opt.step()."
+            f"the gradient of {found[0]} is reduced over ranks by {found[1]}, which opt.backward "
+            "and minimize would bypass. Use loss.backward() and opt.step()."
         )
 
 
-@cache
-def _wrappers() -> WeakSet[nn.Module]:
-    """Every live DDP. It leaves no mark on its parameters, so we look for it once, then listen."""
-    found = WeakSet[nn.Module](
-        x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel)
-    )
+def _first_reduced(parameters: Sequence[Tensor], names: Sequence[str]) -> tuple[str, str] | None:
+    """A parameter's name, and what reduces its gradient."""
+    replicated = {id(p) for wrapper in _wrappers for p in wrapper.parameters()}
+    # Between forward and backward, FSDP's modules hold plain tensors in the place of the shards.
+    gathered = {id(p) for module in sharded.fsdp_modules() for p in module.parameters()}
+    for parameter, name in zip(parameters, names, strict=True):
+        if id(parameter) in replicated:
+            return name, "DistributedDataParallel (DDP)"
+        if (
+            id(parameter) in gathered
+            or sharded.is_sharded(parameter)
+            or getattr(parameter, "_fsdp_flattened", False)
+        ):
+            return name, "FSDP or DTensor"
+        if parameter._post_accumulate_grad_hooks:
+            return name, "a post-accumulate hook"
+    return None
 
+
+def _search() -> list[nn.Module]:
+    # `isinstance` would ask each object for its `__class__`, which proxies answer with warnings.
+    return [x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel)]
+
+
+@cache
+def _listen() -> None:
     def notice(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(parent, DistributedDataParallel):
-            found.add(parent)
+            _wrappers.add(parent)
 
     register_module_module_registration_hook(notice)
-    return found
