@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+
+_casting_regions = WeakKeyDictionary[type, bool]()
 
 
 def inspect_graph(outputs: Iterable[Tensor], find_fp16: bool) -> bool:
@@ -16,7 +19,7 @@ def inspect_graph(outputs: Iterable[Tensor], find_fp16: bool) -> bool:
     for node in nodes:
         if isinstance(node, BackwardCFunction):
             _refuse_reentrant(node._forward_cls)  # type: ignore[attr-defined]
-            found = found or (find_fp16 and _saves_fp16(node))
+            found = found or (find_fp16 and (_saves_fp16(node) or _casts_to_fp16(node)))
         if find_fp16 and not found:
             for metadata in node._input_metadata:
                 if metadata.dtype is torch.float16:
@@ -43,7 +46,26 @@ def _refuse_reentrant(function: type[torch.autograd.Function]) -> None:
 
 
 def _saves_fp16(node: Any) -> bool:
-    """A compiled region is a single node, whose fp16 shows only in what it saved."""
+    """A compiled region is a single node, which may take and give float32 only."""
     # Unpacking would run the hooks of checkpointing and offloading.
     saved = (tensor.data for tensor in node._raw_saved_tensors)
     return any(isinstance(x, Tensor) and x.dtype is torch.float16 for x in saved)
+
+
+def _casts_to_fp16(node: Any) -> bool:
+    """A compiled region that recomputes saves no fp16, so we read its backward program, once."""
+    region = node._forward_cls
+    info: Any = getattr(region, "_lazy_backward_info", None)
+    if info is None:
+        return False
+    if region not in _casting_regions:
+        # A region that came from the compiler's cache has to unpack its program.
+        program = info.bw_module if hasattr(info, "bw_module") else info.bw_module_fn()
+        _casting_regions[region] = any(
+            argument is torch.float16
+            for module in program.modules()  # branches of control flow are submodules
+            if isinstance(module, torch.fx.GraphModule)
+            for call in module.graph.nodes
+            for argument in (*call.args, *call.kwargs.values())
+        )
+    return _casting_regions[region]
