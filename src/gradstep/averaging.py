@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from gradstep import sharded
 from gradstep.roster import Roster
 from gradstep.state import Entries
 
@@ -27,15 +28,20 @@ def swapped(parameters: Sequence[Tensor], entries: Entries) -> Iterator[None]:
                         largest = torch.finfo(parameter.dtype).max
                         average = average.clamp(-largest, largest)
                     parameter.copy_(average)
-        torch.clear_autocast_cache()
+        _drop_stale_copies(parameters)
         yield
     finally:
         with torch.no_grad():
             # In reverse, in case two parameters share memory.
             for parameter, weights in reversed(live):
                 parameter.copy_(weights)
-        torch.clear_autocast_cache()
+        _drop_stale_copies(parameters)
         del open_swaps[token]
+
+
+def _drop_stale_copies(parameters: Sequence[Tensor]) -> None:
+    torch.clear_autocast_cache()
+    sharded.drop_gathered(parameters)
 
 
 def refuse_while_swapped(roster: Roster, action: str) -> None:

@@ -17,16 +17,10 @@ import torch
 from torch import Tensor
 
 from gradstep import sharded, state
+from gradstep.aliases import Group
 from gradstep.gradients import Gradients, Source
-from gradstep.hyperparameters import (
-    CLIP_NORM,
-    FRACTION,
-    NOT_NEGATIVE,
-    POSITIVE,
-    Group,
-    Hyperparameters,
-)
 from gradstep.kernels.element import HALF
+from gradstep.ranges import CLIP_NORM, FRACTION, NOT_NEGATIVE, POSITIVE
 from gradstep.report import Report
 from gradstep.selection import plain_name
 from gradstep.state import Entry
@@ -69,10 +63,9 @@ def save(optimizer: Optimizer) -> dict[str, Any]:
         "kept": kept and (kept.unit, kept.examples, kept.loss_scale),
     }
     groups, start = [], 0
-    for group, hyperparameters in zip(
-        optimizer.param_groups, optimizer._follow_groups(), strict=True
-    ):
+    for hyperparameters in optimizer._settings.follow(optimizer.param_groups):
         hyperparameters.adopt_schedule()
+        group = hyperparameters.group
         indices = range(start, start := start + len(group["params"]))
         saved = {
             key: _plain(value)
@@ -129,7 +122,8 @@ def _commit(
     optimizer: Optimizer, run: dict[str, Any], settings: list[Group], entries: list[Entry]
 ) -> None:
     parameters, progress = optimizer._roster.parameters, optimizer._progress
-    for hyperparameters, values in zip(optimizer._follow_groups(), settings, strict=True):
+    groups = optimizer._settings.follow(optimizer.param_groups)
+    for hyperparameters, values in zip(groups, settings, strict=True):
         hyperparameters.restore(values)
     optimizer._source = Source()
     gradients = [entry.pop("gradient", None) for entry in entries]
@@ -278,9 +272,7 @@ def _read_settings(saved: Group, group: Group, optimizer: Optimizer, ours: bool)
     if not ours and settings.get("decoupled_weight_decay", decoupled) != decoupled:
         raise ValueError("the state is of another rule: its decoupled_weight_decay differs")
     settings = {key: group[key] for key in optimizer.defaults} | settings
-    trial = Hyperparameters(settings, optimizer._rule)
-    trial.refresh(optimizer.ranges, optimizer.initial_state)
-    NOT_NEGATIVE.check("the saved lr", settings["lr"])
+    optimizer._settings.check(settings, optimizer.initial_state)
     return settings
 
 

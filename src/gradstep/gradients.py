@@ -81,6 +81,7 @@ class Source:
         self.way: str | None = None  # "backward" or "grad", once one was used
         self.kept: Gradients | None = None
         self.supplied: Gradients | None = None  # during `apply`
+        self.probed = False  # whether the next `zero_grad` is the end of a probe
         self._grad_was_clear = True  # when the kept window opened
 
     def check_backward(self) -> None:
@@ -103,6 +104,11 @@ class Source:
                 stacklevel=3,
             )
         self.kept = new
+
+    def let_go(self) -> None:
+        if not self.probed:
+            self.kept = None
+        self.probed = False
 
     def take_kept(self, roster: Roster) -> Gradients | None:
         if (self.kept is None or self._grad_was_clear) and _any_grad(roster):

@@ -4,48 +4,29 @@ backward -> accumulate -> pass 1: unscale, measure, check
                        -> pass 2: clip, rule, master, cast, average -> report
 """
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import compress
-from typing import Any, ClassVar, NamedTuple, overload
+from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
 
 from gradstep import autograd, averaging, checkpoint, graph, interop, state, wrappers
+from gradstep.aliases import Group, Loss, Schedule
 from gradstep.gradients import Gradients, Source
-from gradstep.hyperparameters import (
-    CLIP_NORM,
-    FRACTION,
-    NOT_NEGATIVE,
-    Group,
-    Hyperparameters,
-    Range,
-    Schedule,
-)
 from gradstep.kernels import backends
-from gradstep.kernels.element import Rule, Variant
+from gradstep.kernels.element import Rule
 from gradstep.kernels.table import Table
 from gradstep.progress import Progress
+from gradstep.ranges import NOT_NEGATIVE, Range
 from gradstep.report import Report
 from gradstep.roster import Roster
 from gradstep.running_statistics import StatisticsGuard
 from gradstep.scaling import LossScale, Scaler
 from gradstep.selection import as_groups
+from gradstep.settings import Reading, Settings
 from gradstep.summaries import TensorBoard
-
-Loss = Tensor | Callable[[], Tensor] | Sequence[Tensor]
-
-_NO_CLIP = sys.float_info.max
-
-
-class _Unsettled(NamedTuple):
-    """A step whose kernels were started, and whose outcome is not yet in the books."""
-
-    report: Report
-    rates: list[float]
-    adapts_scale: bool
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -93,20 +74,25 @@ class Optimizer(torch.optim.Optimizer):
         self._rule = Rule.read(type(self).rule, defaults)
         self._backend = backend
         self._roster = Roster()
-        self._hyperparameters: list[Hyperparameters] = []
+        self._settings = Settings(self._rule, self.ranges)
         self._source = Source()
         self._scaler = Scaler(loss_scale)
         self._state = state.State(self._rule, backend)
         self._progress = Progress(max_skips)
         self._guard: StatisticsGuard | None = None
-        self._unsettled: _Unsettled | None = None
+        self._unsettled: tuple[Report, Reading, bool] | None = None
         self.report = Report((0, 0))
         super().__init__(as_groups(params), defaults)
         if not self._roster.parameters:
             raise ValueError("the optimizer got an empty selection of parameters")
-        self._read_scalars(1.0)
-        self._summaries = summaries and (summaries, summaries.new_prefix())
+        self._settings.read(self, 0)
+        self._summaries = summaries
+        self._prefix = summaries.new_prefix() if summaries else ""
         state.register(self)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        interop.write_through(cls)
 
     def initial_state(self, group: Group) -> dict[str, float]:
         """Which of the rule's states a group stores, and where they start. Others read as zero."""
@@ -128,14 +114,14 @@ class Optimizer(torch.optim.Optimizer):
             self.report = Report((progress.updates, progress.skips))
             return False
         unscale = found.unscale()
-        scalars, rates = self._read_scalars(unscale)
+        reading = self._settings.read(self, progress.updates)
         try:
-            table = self._table(present)
-            table.set_scalars(scalars)
+            table = self._table(reading, present)
+            table.set_scalars(reading.scalars)
             table.gradients.fill(self._state.local_gradients(found.tensors), present)
             self._state.count_step()
             measurement = table.measure()  # pass 1
-            table.update(measurement)  # pass 2
+            table.update(measurement, unscale)  # pass 2
         except Exception:
             self._state.take_back(self.state)
             raise
@@ -146,13 +132,14 @@ class Optimizer(torch.optim.Optimizer):
         torch.clear_autocast_cache()
         self._statistics_guard().protect()
 
-        counts, rows = (progress.updates, progress.skips), (roster.names, table.sizes, present)
+        counts, rows = (
+            (progress.updates, progress.skips),
+            (roster.names, self._state.sizes, present),
+        )
         self.report = Report(counts, found.loss_scale or 1.0, measurement, unscale, rows)
-        self._unsettled = _Unsettled(self.report, rates, adapts_scale)
-        if self._summaries is not None:
-            summaries, prefix = self._summaries
-            if (progress.updates + 1) % summaries.every == 0 and self.report.applied:
-                summaries.write(prefix, self.report, rates, found, roster)
+        self._unsettled = self.report, reading, adapts_scale
+        if self._summaries and self._summaries.is_due(progress.updates + 1):
+            self._summaries.write(self._prefix, self.report, reading.rates, found, roster)
         if measurement.ready:
             self._settle()
         return True
@@ -161,14 +148,13 @@ class Optimizer(torch.optim.Optimizer):
         """Books the last step. On a GPU that is put off until the next one needs the outcome."""
         if self._unsettled is None:
             return
-        (report, rates, adapts_scale), self._unsettled = self._unsettled, None
+        (report, reading, adapts_scale), self._unsettled = self._unsettled, None
         applied = report.applied
         if adapts_scale:
             self._scaler.adapt(applied)
         if applied:
             self._state.confirm()
-            for hyperparameters, rate in zip(self._hyperparameters, rates, strict=False):
-                hyperparameters.show(rate)
+            self._settings.show(reading)
             self._progress.count_update()
         else:
             self._state.take_back(self.state)
@@ -204,6 +190,7 @@ class Optimizer(torch.optim.Optimizer):
             source.way = "grad"
         return loss
 
+    @interop.untraced
     def backward(
         self, loss: Tensor, weight: float = 1, count: bool = True, retain_graph: bool = False
     ) -> None:
@@ -218,11 +205,13 @@ class Optimizer(torch.optim.Optimizer):
         """`backward`, then `step`. `loss` may be a function that returns it."""
         return minimize({self: loss}, weight)[self]
 
+    @interop.untraced
     def gradients(self) -> dict[str, Tensor]:
         """Copies of the kept gradients by name: unscaled, averaged, and in float32 or wider."""
         self._roster.follow(self.param_groups)
         return self._source.by_name(self._roster)
 
+    @interop.untraced
     def apply(self, gradients: Mapping[str, Tensor | None]) -> Report:
         """Steps on these true gradients, by name, in the place of the kept ones."""
         self._begin("step")
@@ -236,6 +225,7 @@ class Optimizer(torch.optim.Optimizer):
     def input_grad(
         self, outputs: Tensor | Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> tuple[Tensor, ...]: ...
+    @interop.untraced
     def input_grad(self, outputs: Any, inputs: Any) -> Any:
         """The gradient of the sum of `outputs`, to build a penalty from.
 
@@ -245,9 +235,10 @@ class Optimizer(torch.optim.Optimizer):
         found = autograd.of_inputs(outputs, inputs, self._scale_for(outputs))
         return found[0] if isinstance(inputs, Tensor) else found
 
+    @interop.untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears `.grad`, and lets go of what `backward` kept."""
-        self._source.kept = None
+        self._source.let_go()
         if not set_to_none:
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
@@ -275,7 +266,6 @@ class Optimizer(torch.optim.Optimizer):
 
     # Their parts
 
-    @interop.untraced
     def _differentiate(
         self, loss: Tensor, weight: float, count: bool, retain_graph: bool
     ) -> Gradients | None:
@@ -298,43 +288,17 @@ class Optimizer(torch.optim.Optimizer):
             self._settle()  # the last step may have moved the scale
         return self._scaler.for_graph(holds_fp16)
 
-    def _read_scalars(self, unscale: float) -> tuple[list[float], list[float]]:
-        """The checked scalars of all groups, as the table takes them, and the groups' rates."""
-        updates, clip_norm, average = self._progress.updates, self.clip_norm, self.average
-        shared = [unscale, _NO_CLIP, 0.0]
-        if clip_norm is not None:
-            shared[1] = min(CLIP_NORM.check("clip_norm", clip_norm), _NO_CLIP)
-        if average is not None:
-            decay = average(updates) if callable(average) else average
-            shared[2] = FRACTION.check("average", decay)
-        scalars, rates = [], []
-        for hyperparameters in self._follow_groups():
-            hyperparameters.refresh(self.ranges, self.initial_state)
-            rates.append(hyperparameters.rate(updates))
-            scalars += (*shared, rates[-1], *hyperparameters.values)
-        return scalars, rates
-
-    def _follow_groups(self) -> list[Hyperparameters]:
-        known, groups = self._hyperparameters, self.param_groups
-        if len(known) != len(groups) or not all(map(Hyperparameters.is_of, known, groups)):
-            by_id = {id(hyperparameters.group): hyperparameters for hyperparameters in known}
-            known = [by_id.get(id(group)) or Hyperparameters(group, self._rule) for group in groups]
-            self._hyperparameters = known
-        return known
-
-    def _table(self, present: list[bool]) -> Table:
-        layouts = [hyperparameters.layout for hyperparameters in self._hyperparameters]
-        averaged = self.average is not None
-        if averaged and self._progress.updates == 0:
+    def _table(self, reading: Reading, present: list[bool]) -> Table:
+        if reading.averaged and self._progress.updates == 0:
             self._state.restart_averages(self.state)
-        return self._state.table(self.state, self._roster, layouts, averaged, present)
+        return self._state.table(self.state, self._roster, reading, present)
 
     def _allocate(self) -> None:
-        """Creates the state of every trainable parameter, and counts no update."""
-        for hyperparameters in self._follow_groups():
-            hyperparameters.refresh(self.ranges, self.initial_state)
-        self._table([parameter.requires_grad for parameter in self._roster.parameters])
+        """Answers a probe: creates every trainable parameter's state, and counts no update."""
+        trainable = [parameter.requires_grad for parameter in self._roster.parameters]
+        self._table(self._settings.read_layouts(self), trainable)
         self._state.confirm()
+        self._source.probed = True
 
     def _statistics_guard(self) -> StatisticsGuard:
         if self._guard is None:
@@ -351,16 +315,10 @@ class Optimizer(torch.optim.Optimizer):
         self._settle()
         # torch.distributed.checkpoint restores only the keys that a live group has.
         group = self.defaults | param_group | {checkpoint.KEY: checkpoint.FORMAT}
-        hyperparameters = Hyperparameters(group, self._rule)
-        hyperparameters.refresh(self.ranges, self.initial_state)
-        hyperparameters.rate(self._progress.updates)
-        # A fault in a user's rule shows here, not at the first step.
-        Variant(self._rule, hyperparameters.layout.flags, torch.float32, False).program(
-            torch.float32
-        )
+        self._settings.check(group, self.initial_state)
         self._roster.admit(group, self.param_groups, self._backend)
         self.param_groups.append(group)
-        self._hyperparameters.append(hyperparameters)
+        self._settings.follow(self.param_groups)[-1].adopt_schedule()
         self._roster.follow(self.param_groups)
         if self._guard is None or self._roster.selections:
             self._guard = StatisticsGuard(self._roster.layers)
@@ -389,10 +347,11 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(attributes)
         del self.defaults["differentiable"]  # which torch adds
         if self._summaries is not None:
-            self._summaries = self._summaries[0], self._summaries[0].new_prefix()
+            self._prefix = self._summaries.new_prefix()
         state.register(self)
 
 
+@interop.untraced
 def minimize(losses: Mapping[Optimizer, Loss], weight: float = 1) -> dict[Optimizer, Report]:
     """Takes every player's gradient at today's weights, then steps them in the order given."""
     if not isinstance(losses, Mapping) or not all(isinstance(o, Optimizer) for o in losses):
@@ -400,7 +359,7 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: float = 1) -> dict[Optimi
     # Whatever can be refused is refused before any player keeps a gradient or moves.
     for optimizer in losses:
         optimizer._begin("step")
-        optimizer._read_scalars(1.0)
+        optimizer._settings.read(optimizer, optimizer._progress.updates)
     values = [autograd.evaluate(loss) for loss in losses.values()]
     found = [
         optimizer._differentiate(loss, weight, True, retain_graph=remaining > 1)

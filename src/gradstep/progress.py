@@ -2,7 +2,7 @@
 
 import math
 
-from gradstep.hyperparameters import check_count
+from gradstep.ranges import check_count
 from gradstep.report import Report
 
 _NAMES_SHOWN = 10

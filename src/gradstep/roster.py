@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradstep.hyperparameters import Group
+from gradstep import sharded
+from gradstep.aliases import Group
 from gradstep.kernels import backends
 from gradstep.kernels.element import TRAINABLE
 from gradstep.links import Links, same_objects
@@ -98,7 +99,8 @@ class Roster:
             for name, parameter in selection.named.items():
                 # Pruning and parametrizations keep the parameter under another name.
                 stays = id(now[name]) in ours if name in now else id(parameter) in in_model
-                if id(parameter) in ours and not stays:
+                # FSDP's modules hold stand-ins between the forward and the backward pass.
+                if id(parameter) in ours and not stays and not sharded.is_sharded(parameter):
                     raise RuntimeError(
                         f"{name} was replaced or removed after this optimizer was built, so the "
                         "model no longer uses the tensor that would be trained. Build the "

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gradstep.hyperparameters import POSITIVE, Range, check_count
+from gradstep.ranges import POSITIVE, Range, check_count
 
 
 @dataclass(frozen=True)

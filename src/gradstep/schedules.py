@@ -8,7 +8,8 @@ Any function of that number will do. These check their arguments, and can be pic
 import math
 from dataclasses import dataclass
 
-from gradstep.hyperparameters import FRACTION, NOT_NEGATIVE, POSITIVE, Range, Schedule
+from gradstep.aliases import Schedule
+from gradstep.ranges import FRACTION, NOT_NEGATIVE, POSITIVE, Range
 
 __all__ = ["average_warmup", "cosine", "inverse_time", "warmup"]
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
@@ -10,13 +11,13 @@ import torch
 from torch import Tensor
 
 from gradstep import sharded
-from gradstep.hyperparameters import Layout
 from gradstep.kernels import checks
 from gradstep.kernels.element import HALF, TRAINABLE, Rule, Variant, working_dtype
 from gradstep.kernels.executor import Row
 from gradstep.kernels.table import Table
-from gradstep.links import Links, same_objects
+from gradstep.links import same_objects
 from gradstep.roster import Roster, check_dtype
+from gradstep.settings import Layout, Reading
 
 Entry = dict[str, Any]
 Entries = dict[Tensor, Entry]  # opt.state
@@ -43,6 +44,10 @@ def other_masters(own: Entries) -> dict[Tensor, Tensor]:
     }
 
 
+def _contents(entries: Entries) -> list[Any]:
+    return list(chain.from_iterable(map(dict.values, entries.values())))
+
+
 def new_like(parameter: Tensor) -> Tensor:
     """Uninitialised state, laid out like its parameter."""
     return torch.empty_like(parameter, dtype=working_dtype(parameter.dtype))
@@ -65,8 +70,7 @@ class State:
         self,
         entries: Entries,
         roster: Roster,
-        layouts: list[Layout],
-        averaged: bool,
+        reading: Reading,
         present: list[bool],
     ) -> Table:
         """A checked table that has state for each parameter with a gradient, `present`."""
@@ -74,15 +78,14 @@ class State:
         if not (
             table is not None
             and roster.parameters is self._parameters
-            and (layouts, averaged) == self._settings
+            and (reading is self._reading or self._suits(reading))
             and (present == self._present or self._covers(present))
-            and same_objects(list(entries.values()), self._entries)
-            and self._links.hold()
+            and same_objects(_contents(entries), self._contents)
             and (not self._sharded or same_objects(self._local_tensors(), self._locals))
             and table.unchanged()
         ):
             self._table = None
-            table = self._table = self._build(entries, roster, layouts, averaged, present)
+            table = self._table = self._build(entries, roster, reading, present)
         return table
 
     def local_gradients(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
@@ -124,6 +127,12 @@ class State:
         """A copy builds its own table: this one holds addresses."""
         return State, (self._rule, self._backend)
 
+    def _suits(self, reading: Reading) -> bool:
+        if (reading.layouts, reading.averaged) != (self._reading.layouts, self._reading.averaged):
+            return False
+        self._reading: Reading = reading
+        return True
+
     def _covers(self, present: list[bool]) -> bool:
         self._present, self._increments = present, np.array(present, np.float64)
         return not any(present[i] for i in self._unprepared)
@@ -135,11 +144,10 @@ class State:
         self,
         entries: Entries,
         roster: Roster,
-        layouts: list[Layout],
-        averaged: bool,
+        reading: Reading,
         present: list[bool],
     ) -> Table:
-        parameters = roster.parameters
+        parameters, layouts, averaged = roster.parameters, reading.layouts, reading.averaged
         masters = other_masters(entries)
         rows, self._unprepared = [], []
         for i, (parameter, name, group) in enumerate(
@@ -177,11 +185,9 @@ class State:
             if "step" in (entry := entries.get(parameter, {})):
                 entry["step"] = count.fill_(float(entry["step"]))
 
-        self._parameters, self._settings = parameters, (layouts, averaged)
-        self._entries = list(entries.values())
-        self._links = Links((entry, key) for entry in self._entries for key in entry)
-        held = (*parameters, *(x for entry in self._entries for x in entry.values()))
-        self._sharded = list(filter(sharded.is_sharded, held))
+        self._parameters, self._reading, self._contents = parameters, reading, _contents(entries)
+        self.sizes = [parameter.numel() for parameter in parameters]  # of whole tensors, not shards
+        self._sharded = list(filter(sharded.is_sharded, parameters + self._contents))
         self._locals = self._local_tensors()
         self._covers(present)
         return table

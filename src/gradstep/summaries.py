@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradstep import sharded
 from gradstep.gradients import Gradients
-from gradstep.hyperparameters import check_count
+from gradstep.ranges import check_count
 from gradstep.report import Report
 from gradstep.roster import Roster
 
@@ -58,6 +58,9 @@ class TensorBoard:
         self._players += 1
         return self.name if self._players == 1 else f"{self.name}_{self._players}"
 
+    def is_due(self, updates: int) -> bool:
+        return updates % self.every == 0
+
     def write(
         self,
         prefix: str,
@@ -66,6 +69,8 @@ class TensorBoard:
         gradients: Gradients,
         roster: Roster,
     ) -> None:
+        if not report.applied:
+            return
         scalars = {"grad_norm": report.grad_norm, "loss_scale": report.loss_scale}
         scalars |= {"skips": report.skips, "lr": rates[0]}
         scalars |= {f"lr/group_{i}": rate for i, rate in enumerate(rates) if i > 0}

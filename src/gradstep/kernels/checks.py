@@ -1,10 +1,11 @@
 """What must hold for a tensor before its address goes to a kernel."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import TensorGuards
 
 
 def is_addressable(tensor: Tensor) -> bool:
@@ -61,11 +62,9 @@ def guard(tensors: Sequence[Tensor]) -> TensorGuards:
     This is the test that `torch.compile` applies to its inputs: all of the above, lazy negation
     and the layout, in a fifth of the time that reading those attributes takes in Python.
     """
-    return TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-        dynamic_dims_strides=[_strides(tensor) for tensor in tensors],
-    )
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = list(map(_strides, tensors))
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradstep.kernels.element import GRADIENT, Variant, working_dtype
+from gradstep.kernels.element import GRADIENT, working_dtype
 from gradstep.kernels.executor import Executor
 from gradstep.kernels.trace import Program
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
+Operations = dict[str, Callable[..., Any]]
+
+_OPERATORS: Operations = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "pow")},
     **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,
 }
-_ON_SCALARS = _OPERATORS | {"sqrt": np.sqrt, "where": np.where}
-_ON_TENSORS = _OPERATORS | {"sqrt": torch.sqrt, "where": torch.where}
+_ON_SCALARS: Operations = _OPERATORS | {"sqrt": np.sqrt, "where": np.where}
+_ON_TENSORS: Operations = _OPERATORS | {"sqrt": torch.sqrt, "where": torch.where}
 
 
 class EagerExecutor(Executor):
@@ -40,20 +41,23 @@ class EagerExecutor(Executor):
         return math.hypot(*statistics[:, 0]), statistics
 
     @torch.no_grad()
-    def update(self, norm: float | Tensor) -> None:
+    def update(self, norm: float | Tensor, unscale: float) -> None:
         norm, inputs = float(norm), self.inputs
         if not math.isfinite(norm):
             return
-        scalars = cache(_evaluate_scalars)
-        for index, row in self.rows.items():
-            gradient = inputs.gradients[index]
-            if gradient is None and not row.variant.averaged:
-                continue
-            kind = row.variant, None if gradient is None else gradient.dtype
-            known = scalars(*kind, (*inputs.scalars[row.group],), norm, inputs.steps[index])
-            columns = [*row.tensors]
-            columns[GRADIENT] = gradient
-            _run(_program(*kind), dict(known), columns, row.weight.device)
+        evaluated: dict[tuple[int, int, float], dict[int, Any]] = {}
+        for variant, moves in self.passes():
+            program = self.program(variant, moves)
+            for index in self.variants[variant]:
+                row, step, gradient = self.rows[index], inputs.steps[index], inputs.gradients[index]
+                if (gradient is not None) != moves:
+                    continue
+                if (key := (id(program), row.group, step)) not in evaluated:
+                    leaves = {"norm": norm, "unscale": unscale, "step": step}
+                    evaluated[key] = _evaluate_scalars(program, inputs.scalars[row.group], leaves)
+                columns = [*row.tensors]
+                columns[GRADIENT] = gradient
+                _run(program, dict(evaluated[key]), columns, row.weight.device)
 
 
 def _relative_sums(gradient: Tensor) -> Tensor:
@@ -64,27 +68,16 @@ def _relative_sums(gradient: Tensor) -> Tensor:
     return torch.stack([relative.square().sum(), relative.sum(), largest])
 
 
-@cache
-def _program(variant: Variant, gradient_dtype: torch.dtype | None) -> Program:
-    return variant.program(gradient_dtype)
-
-
 @np.errstate(all="ignore")  # a branch that `where` does not take may divide by zero
 def _evaluate_scalars(
-    variant: Variant,
-    gradient_dtype: torch.dtype | None,
-    scalars: tuple[float, ...],
-    norm: float,
-    step: float,
+    program: Program, scalars: NDArray[np.float64], leaves: dict[str, float]
 ) -> dict[int, Any]:
     values: dict[int, Any] = {}
-    for i, (op, operands, literal, per_element, _) in enumerate(
-        _program(variant, gradient_dtype).instructions
-    ):
+    for i, (op, operands, literal, per_element, _) in enumerate(program.instructions):
         if op == "scalar":
             values[i] = scalars[literal]
-        elif op in ("constant", "norm", "step"):
-            values[i] = np.float64({"constant": literal, "norm": norm, "step": step}[op])
+        elif op == "constant" or op in leaves:
+            values[i] = np.float64(leaves.get(op, literal))
         elif not per_element:
             values[i] = _ON_SCALARS[op](*(values[j] for j in operands))
     return {i: value.item() for i, value in values.items()}

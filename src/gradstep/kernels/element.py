@@ -12,7 +12,7 @@ from gradstep.kernels.trace import Program, Value, apply, record
 # The columns of a table. The rule's own state takes the columns from STATE on.
 GRADIENT, WEIGHT, MASTER, AVERAGE, STATE = range(5)
 # The scalars of a group. The rule's other hyperparameters follow the rate.
-UNSCALE, CLIP_NORM, DECAY, RATE = range(4)
+CLIP_NORM, DECAY, RATE = range(3)
 
 HALF = (torch.float16, torch.bfloat16)
 TRAINABLE = (*HALF, torch.float32, torch.float64)
@@ -102,7 +102,7 @@ class Variant(NamedTuple):
 
 
 def _final_gradient() -> Value:
-    unscale, bound = _scalar(UNSCALE), _scalar(CLIP_NORM)
+    unscale, bound = Value("unscale"), _scalar(CLIP_NORM)
     factor = unscale * (bound / ops.maximum(Value("norm") * unscale, bound))
     # A factor that clips elements near float32's limit is itself too small for float32.
     lift = ops.where(factor < 2.0**-100, 2.0**64, 1)

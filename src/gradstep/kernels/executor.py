@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradstep.kernels.element import WEIGHT, Variant, working_dtype
+from gradstep.kernels.trace import Program
 
 # The columns of a table's statistics, each of a gradient that is still scaled.
 NORM, SUM_ABS, MAX_ABS = range(3)
@@ -56,6 +57,18 @@ class Executor(ABC):
         self.variants: dict[Variant, list[int]] = defaultdict(list)
         for index, row in rows.items():
             self.variants[row.variant].append(index)
+        self._programs: dict[tuple[Variant, torch.dtype | None], Program] = {}
+
+    def program(self, variant: Variant, has_gradient: bool) -> Program:
+        key = variant, self.inputs.gradient_dtype(variant.dtype) if has_gradient else None
+        if key not in self._programs:
+            self._programs[key] = variant.program(key[1])
+        return self._programs[key]
+
+    def passes(self) -> list[tuple[Variant, bool]]:
+        """What pass 2 must run: each variant's update, and maybe its idle rows' averages."""
+        idle = [variant for variant in self.variants if variant.averaged and self.inputs.some_idle]
+        return [(variant, True) for variant in self.variants] + [(v, False) for v in idle]
 
     @abstractmethod
     def measure(self) -> tuple[float | Tensor, NDArray[np.float64] | Tensor]:
@@ -65,7 +78,7 @@ class Executor(ABC):
         """
 
     @abstractmethod
-    def update(self, norm: float | Tensor) -> None:
+    def update(self, norm: float | Tensor, unscale: float) -> None:
         """Pass 2. Does nothing unless `norm`, taken over the whole table, is finite."""
 
     def addresses(self) -> NDArray[np.int64]:

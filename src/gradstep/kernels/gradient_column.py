@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from itertools import compress
+from operator import and_
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,12 @@ _address = Tensor.data_ptr
 class GradientColumn:
     """Checks each gradient one by one the first time, and in bulk while they keep their layouts."""
 
-    def __init__(self, rows: Sequence[Row], flat: list[bool], inputs: Inputs) -> None:
-        """`flat` marks the rows whose gradients are read through a raw pointer."""
-        self._rows, self._flat, self._inputs = rows, flat, inputs
+    def __init__(self, rows: Sequence[Row], inputs: Inputs) -> None:
+        self._rows, self._inputs = rows, inputs
+        self._has_address = [
+            row.weight.numel() > 0 and checks.is_addressable(row.weight) for row in rows
+        ]
+        self._buffer = inputs.gradient_addresses.data
         self._present: list[bool] = []
         self._guard: Any = None
         self._odd: list[int] = []  # the rows that needed a copy last time
@@ -43,10 +47,7 @@ class GradientColumn:
 
     def _expect(self, present: list[bool]) -> None:
         self._present, self._guard = present, None
-        self._pointed = [
-            here and flat and row.weight.numel() > 0
-            for here, flat, row in zip(present, self._flat, self._rows, strict=True)
-        ]
+        self._pointed = list(map(and_, present, self._has_address))
         self._positions = None if all(self._pointed) else np.flatnonzero(self._pointed)
         self._format = struct.Struct(f"{len(present)}q")
         self._inputs.gradient_addresses[:] = 0
@@ -58,7 +59,7 @@ class GradientColumn:
         inputs = self._inputs
         if self._positions is None:
             addresses = list(map(_address, gradients))
-            self._format.pack_into(inputs.block, 0, *addresses)
+            self._format.pack_into(self._buffer, 0, *addresses)
         else:
             addresses = list(map(_address, compress(gradients, self._pointed)))
             inputs.gradient_addresses[self._positions] = addresses

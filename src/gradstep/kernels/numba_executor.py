@@ -22,7 +22,7 @@ from gradstep.kernels.executor import Executor, Inputs, Row
 
 CHUNK_SIZE = 16_384  # elements
 CHUNK_OVERHEAD = 256  # what starting a chunk costs, in elements
-GRAIN = 16_384  # the least work, in elements, that pays for waking another thread
+GRAIN = 49_152  # the least work, in elements, that pays for waking another thread
 
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
     sys.platform, "libtorch_cpu.so"
@@ -39,7 +39,7 @@ class NumbaExecutor(Executor):
         # Kernels hold the addresses of all these arrays, so they live as long as the executor.
         self._addresses = self.addresses()
         self._statistics = np.zeros((len(inputs.steps), 3))
-        self._norm = ctypes.c_double()
+        self._leaves = (ctypes.c_double * 2)()  # the norm, and the factor that unscales
         parts = [self._cut(indices) for indices in self.variants.values()]
         self._chunks = np.concatenate(parts)
         views = np.split(self._chunks, np.cumsum([len(part) for part in parts])[:-1])
@@ -64,8 +64,9 @@ class NumbaExecutor(Executor):
             launch()
         return self._total(), self._statistics.copy()
 
-    def update(self, norm: float | Tensor) -> None:
-        self._norm.value = norm = float(norm)
+    def update(self, norm: float | Tensor, unscale: float) -> None:
+        self._leaves[0] = norm = float(norm)
+        self._leaves[1] = unscale
         if not math.isfinite(norm):
             return
         key = self.inputs.widened, self.inputs.some_idle
@@ -75,12 +76,11 @@ class NumbaExecutor(Executor):
             launch()
 
     def _compile_updates(self) -> list[Launch]:
-        kinds: list[tuple[Variant, torch.dtype | None]] = [
-            (variant, self.inputs.gradient_dtype(variant.dtype)) for variant in self._jobs
+        return [
+            self._launch(kernels.update_kernel(self.program(variant, moves), moves), variant)
+            for variant, moves in self.passes()
+            if variant in self._jobs
         ]
-        if self.inputs.some_idle:
-            kinds += [(variant, None) for variant in self._jobs if variant.averaged]
-        return [self._launch(kernels.update_kernel(*kind), kind[0]) for kind in kinds]
 
     def _launch(self, kernel: Any, variant: Variant) -> Launch:
         job, work = self._jobs[variant]
@@ -111,7 +111,7 @@ class NumbaExecutor(Executor):
         job["gradients"] = self.inputs.gradient_addresses.ctypes.data
         job["steps"] = self.inputs.steps.ctypes.data
         job["statistics"] = self._statistics.ctypes.data
-        job["norm"] = ctypes.addressof(self._norm)
+        job["leaves"] = ctypes.addressof(self._leaves)
         return job
 
 

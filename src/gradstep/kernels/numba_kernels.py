@@ -13,9 +13,9 @@ from numba import carray, cfunc, types
 from numba.core.registry import cpu_target
 
 from gradstep.kernels import simd
-from gradstep.kernels.element import Variant
 from gradstep.kernels.executor import MAX_ABS, NORM, SUM_ABS
 from gradstep.kernels.simd import pointer, sum_span, update_span
+from gradstep.kernels.trace import Program
 
 # A piece of one tensor, and what pass 1 found in it. Threads divide the chunks by `position`.
 CHUNK = np.dtype(
@@ -25,7 +25,7 @@ CHUNK = np.dtype(
 # What a kernel is handed: the addresses and lengths of the arrays that it works on.
 JOB = np.dtype(
     [(name, np.int64) for name in ("chunks", "chunk_count", "rows", "gradients", "steps")]
-    + [(name, np.int64) for name in ("statistics", "norm")]
+    + [(name, np.int64) for name in ("statistics", "leaves")]
 )
 
 _WORKER = types.void(types.int64, types.int64, types.voidptr)  # what torch_parallel_for calls
@@ -92,33 +92,23 @@ def total_kernel() -> Any:
 
 
 @cache
-def update_kernel(variant: Variant, gradient_dtype: torch.dtype | None) -> Any:
-    """Updates the rows that have a gradient or, with no `gradient_dtype`, the other rows."""
-    program = variant.program(gradient_dtype)
-    key = _fingerprint(repr(program))
+def update_kernel(program: Program, wants_gradient: bool) -> Any:
+    """Updates the rows that have a gradient or else those that have none."""
+    key = _fingerprint(repr((program, wants_gradient)))
     simd.programs[key] = program
-    wants_gradient = gradient_dtype is not None
 
     def update(begin: int, end: int, context: Any) -> None:
         job = carray(context, 1, JOB)[0]
         chunks = carray(pointer(job.chunks), job.chunk_count, CHUNK)
         gradients = carray(pointer(job.gradients), job.rows, np.int64)
         steps = carray(pointer(job.steps), job.rows, np.float64)
-        norm = carray(pointer(job.norm), 1, np.float64)[0]
+        leaves = carray(pointer(job.leaves), 2, np.float64)
         for i in range(job.chunk_count):
             chunk = chunks[i]
             if begin <= chunk.position < end and (gradients[chunk.row] != 0) == wants_gradient:
-                gradient, step = gradients[chunk.row], steps[chunk.row]
-                update_span(
-                    key,
-                    gradient,
-                    chunk.addresses,
-                    chunk.scalars,
-                    norm,
-                    step,
-                    chunk.start,
-                    chunk.stop,
-                )
+                addresses = gradients[chunk.row], chunk.addresses, chunk.scalars
+                numbers = leaves[0], leaves[1], steps[chunk.row]
+                update_span(key, addresses, numbers, chunk.start, chunk.stop)
 
     return _compile(update, _WORKER, key)
 

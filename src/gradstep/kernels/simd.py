@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gradstep.kernels.element import GRADIENT, STATE
@@ -168,33 +169,32 @@ def sum_span(
 
 @intrinsic(prefer_literal=True)
 def update_span(
-    typing_context: Any,
-    key: Any,
-    gradient: Any,
-    row: Any,
-    scalars: Any,
-    norm: Any,
-    step: Any,
-    start: Any,
-    stop: Any,
+    typing_context: Any, key: Any, places: Any, numbers: Any, start: Any, stop: Any
 ) -> Any:
-    """Runs a program over a span. `row` is the address of the addresses of the row's columns."""
+    """Runs a program over a span.
+
+    `places` are the addresses of the gradient, of the row's other addresses and of its group's
+    scalars. `numbers` are the norm, the factor that unscales and the row's step.
+    """
     program = programs[key.literal_value]
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        _, gradient, row, scalars, norm, step, start, stop = arguments
+        _, places, numbers, start, stop = arguments
+        gradient, row, scalars = cgutils.unpack_tuple(builder, places)
         row = builder.inttoptr(row, _I64.as_pointer())
         addresses = [builder.load(builder.gep(row, [_I64(i)])) for i in range(len(program.dtypes))]
         addresses[GRADIENT] = gradient
-        known = _emit_scalars(builder, program, scalars, {"norm": norm, "step": step})
+        leaves = zip(
+            ("norm", "unscale", "step"), cgutils.unpack_tuple(builder, numbers), strict=True
+        )
+        known = _emit_scalars(builder, program, scalars, dict(leaves))
         for lanes, first, last in _spans(builder, start, stop, LANES):
             vectors = _Vectors(builder, lanes, program.work)
             values = {i: vectors.spread(scalar) for i, scalar in known.items()}
             with cgutils.for_range_slice(builder, first, last, _I64(lanes)) as (index, _):
                 _emit_elements(vectors, program, values, addresses, index)
 
-    integer, real = types.int64, types.float64
-    return types.void(key, integer, integer, integer, real, real, integer, integer), emit
+    return types.void(key, places, numbers, types.int64, types.int64), emit
 
 
 def _emit_scalars(

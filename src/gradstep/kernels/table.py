@@ -31,7 +31,6 @@ class Table:
     ) -> None:
         """`reduce` joins the statistics of ranks that each hold a shard of the same rows."""
         self.rows, self._reduce = rows, reduce
-        self.sizes = [row.weight.numel() for row in rows]
         self.inputs = Inputs(len(rows), groups, RATE + len(rows[0].variant.rule.scalars))
         self._scalar_format = struct.Struct(f"{self.inputs.scalars.size}d")
         self._scalars: list[float] = []
@@ -41,28 +40,27 @@ class Table:
         self._addressable = list(filter(checks.is_addressable, self._tensors))
         self._addresses = list(map(_address, self._addressable))
         shared = checks.sharing_memory(self._addressable)
-        flat = [False] * len(rows)
         shares: dict[tuple[type[Executor], torch.device], dict[int, Row]] = defaultdict(dict)
         for i, row in enumerate(rows):
             if row.dormant:
                 continue
             device = row.weight.device
             kind = backends.executor_class(backends.resolve(backend, device), row.weight.dtype)
-            flat[i] = kind is not EagerExecutor and _is_flat(row, shared)
-            shares[kind if flat[i] else EagerExecutor, device][i] = row
+            flat = kind is not EagerExecutor and _is_flat(row, shared)
+            shares[kind if flat else EagerExecutor, device][i] = row
         self._executors = [kind(share, self.inputs) for (kind, _), share in shares.items()]
-        self.gradients = GradientColumn(rows, flat, self.inputs)
+        self.gradients = GradientColumn(rows, self.inputs)
 
     def unchanged(self) -> bool:
         """Whether every tensor still has the dtype, device, size, strides and address it had."""
-        return (  # type: ignore[no-any-return]
+        return (
             self._guard.check(*self._tensors)
             and list(map(_address, self._addressable)) == self._addresses
         )
 
     def set_scalars(self, scalars: list[float]) -> None:
         """Takes the scalars of all groups, one group after the other."""
-        if scalars != self._scalars:
+        if scalars is not self._scalars:
             self._scalar_format.pack_into(self.inputs.scalars.data, 0, *scalars)
             self._scalars = scalars
 
@@ -72,10 +70,10 @@ class Table:
             return Measurement(*self._executors[0].measure())
         return merge([executor.measure() for executor in self._executors], self._reduce)
 
-    def update(self, measurement: Measurement) -> None:
+    def update(self, measurement: Measurement, unscale: float) -> None:
         """Pass 2, which leaves everything as it is if a gradient was not finite."""
         for executor in self._executors:
-            executor.update(measurement.norm)
+            executor.update(measurement.norm, unscale)
 
 
 def _is_flat(row: Row, shared: set[int]) -> bool:

@@ -102,7 +102,7 @@ class Program(NamedTuple):
     """What to do with one element of each column of a table's row.
 
     Besides arithmetic there are the leaves `constant`, `scalar` (of the row's group), `norm`,
-    `step` and `load` (a column, widened to `work`), and `round`, through a narrower dtype.
+    `unscale`, `step` and `load` (a column, widened to `work`). `round` goes through a half type.
     """
 
     instructions: tuple[Instruction, ...]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gradstep import ops
-from gradstep.hyperparameters import Group, Rate
+from gradstep.aliases import Group, Rate
 from gradstep.ops import Value
 from gradstep.optimizer import Optimizer
 from gradstep.rules.common import descent

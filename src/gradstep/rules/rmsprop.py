@@ -3,9 +3,10 @@
 from typing import Any
 
 from gradstep import ops
-from gradstep.hyperparameters import FRACTION, Group, Rate
+from gradstep.aliases import Group, Rate
 from gradstep.ops import Value
 from gradstep.optimizer import Optimizer
+from gradstep.ranges import FRACTION
 from gradstep.rules.common import descent
 
 

@@ -7,9 +7,10 @@ Both bias corrections go into the rate, so `eps` is added to the uncorrected dev
 from typing import Any
 
 from gradstep import ops
-from gradstep.hyperparameters import Group, Range, Rate
+from gradstep.aliases import Group, Rate
 from gradstep.ops import Value
 from gradstep.optimizer import Optimizer
+from gradstep.ranges import Range
 
 
 def tf_adam(

@@ -1,0 +1,181 @@
+"""The numbers that a step runs with, read anew each time since users and schedulers change them."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from gradstep.aliases import Group, Schedule
+from gradstep.kernels.element import Rule, Variant
+from gradstep.links import same_objects
+from gradstep.ranges import BELOW_ONE, CLIP_NORM, FINITE, FRACTION, NOT_NEGATIVE, Range
+
+# What a name means in every rule. A class overrides these in its `ranges`.
+_USUAL_RANGES = {
+    **dict.fromkeys(("eps", "momentum", "weight_decay"), NOT_NEGATIVE),
+    **dict.fromkeys(("beta1", "beta2"), BELOW_ONE),
+}
+_NO_CLIP = sys.float_info.max
+
+InitialState = Callable[[Group], dict[str, float]]
+
+
+class Layout(NamedTuple):
+    """What a group's hyperparameters decide about its rows in the table."""
+
+    flags: tuple[bool, ...]
+    state: dict[str, float]  # the state that is stored, with its initial values
+
+
+class Hyperparameters:
+    """Those of one group, checked."""
+
+    def __init__(self, group: Group, rule: Rule, ranges: Mapping[str, Range]) -> None:
+        self.group, self._rule, self._ranges = group, rule, {**_USUAL_RANGES, **ranges}
+        self.schedule: Schedule | None = None
+        self.values: list[float] = []  # the rule's scalars, without the rate
+        self._layout = Layout((), {})
+        self._shown_rate = math.nan
+        self._last_read: object = None
+        keys = [self._key(name) for name in (*rule.scalars[1:], *rule.flags)]
+        self.fetch = itemgetter(*keys) if keys else _nothing
+
+    def refresh(self, initial_state: InitialState) -> Layout:
+        """Brings `values` up to date."""
+        group = self.group
+        if (read := self.fetch(group)) != self._last_read:
+            self.values = list(map(self._checked, self._rule.scalars[1:]))
+            flags = tuple(bool(group[name]) for name in self._rule.flags)
+            self._layout = Layout(flags, initial_state(group))
+            self._last_read = read if _is_constant(read) else None
+        return self._layout
+
+    def rate(self, updates: int) -> float:
+        self.adopt_schedule()
+        group = self.group
+        rate = group["lr"]
+        if self.schedule is not None:
+            if "initial_lr" in group or rate != self._shown_rate:
+                raise RuntimeError(
+                    "lr is a function of the number of updates, and a scheduler or an assignment "
+                    "to group['lr'] sets it too. Use one of the two."
+                )
+            rate = self.schedule(updates)
+        return NOT_NEGATIVE.check("the learning rate lr", rate)
+
+    def adopt_schedule(self) -> None:
+        """Takes a function out of `group["lr"]`, where torch's neighbours expect a number."""
+        if callable(schedule := self.group["lr"]):
+            rate = NOT_NEGATIVE.check("the learning rate lr", schedule(0))
+            self.schedule = schedule
+            self.show(rate)
+
+    def show(self, rate: float) -> None:
+        """Under a schedule, `group["lr"]` shows the last update's rate, for loggers to read."""
+        if self.schedule is not None:
+            self.group["lr"] = self._shown_rate = rate
+
+    def restore(self, saved: Group) -> None:
+        """Takes a checkpoint's values. A schedule stays in charge of the rate."""
+        self.adopt_schedule()
+        self.group.update(saved)
+        if self.schedule is not None:
+            self.group.pop("initial_lr", None)
+            self.show(float(saved["lr"]))
+
+    def _key(self, name: str) -> str:
+        """`beta1` and `beta2` are found in torch's `betas`."""
+        key = "betas" if name in ("beta1", "beta2") and name not in self.group else name
+        if key not in self.group:
+            raise ValueError(f"the rule takes {name}, but the optimizer has no {key}")
+        return key
+
+    def _checked(self, name: str) -> float:
+        allowed = self._ranges.get(name, FINITE)
+        if self._key(name) == name:
+            return allowed.check(name, self.group[name])
+        betas, index = self.group["betas"], int(name[-1]) - 1
+        if not hasattr(betas, "__len__") or len(betas) != 2:
+            raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
+        return allowed.check(f"betas[{index}]", betas[index])
+
+
+class Reading(NamedTuple):
+    """All of an optimizer's settings at one step."""
+
+    scalars: list[float]  # as a table takes them
+    rates: list[float]
+    layouts: list[Layout]
+    averaged: bool
+
+
+class Settings:
+    """Those of a whole optimizer. While nothing changes, they are not checked again."""
+
+    def __init__(self, rule: Rule, ranges: Mapping[str, Range]) -> None:
+        self._rule, self._ranges = rule, ranges
+        self._groups: list[Group] = []
+        self._known: list[Hyperparameters] = []
+        self._last: tuple[list[Any], Reading] | None = None
+
+    def check(self, group: Group, initial_state: InitialState) -> None:
+        """Tries a group that is not yet ours. A fault in a user's rule shows here, too."""
+        trial = Hyperparameters(dict(group), self._rule, self._ranges)
+        flags = trial.refresh(initial_state).flags
+        trial.rate(0)
+        Variant(self._rule, flags, torch.float32, averaged=False).program(torch.float32)
+
+    def follow(self, groups: list[Group]) -> list[Hyperparameters]:
+        if not same_objects(groups, self._groups):
+            known = {id(each.group): each for each in self._known}
+            self._known = [
+                known.get(id(group)) or Hyperparameters(group, self._rule, self._ranges)
+                for group in groups
+            ]
+            self._groups, self._last = list(groups), None
+        return self._known
+
+    def read(self, optimizer: Any, updates: int) -> Reading:
+        clip_norm, average = optimizer.clip_norm, optimizer.average
+        known, seen = self.follow(optimizer.param_groups), [clip_norm, average]
+        for each in known:
+            seen += each.group["lr"], each.schedule, each.fetch(each.group)
+        if self._last is not None and self._last[0] == seen:
+            return self._last[1]
+
+        bound = _NO_CLIP if clip_norm is None else CLIP_NORM.check("clip_norm", clip_norm)
+        decay = average(updates) if callable(average) else average
+        shared = min(bound, _NO_CLIP), 0.0 if average is None else FRACTION.check("average", decay)
+        reading = Reading([], [], [], average is not None)
+        for each in known:
+            reading.layouts.append(each.refresh(optimizer.initial_state))
+            reading.rates.append(rate := each.rate(updates))
+            reading.scalars.extend((*shared, rate, *each.values))
+        # Under a scheduler the next reading will differ anyway, so spare the search.
+        steady = self._last is None or self._last[1].rates == reading.rates
+        self._last = (seen if steady and _is_constant(tuple(seen)) else [], reading)
+        return reading
+
+    def read_layouts(self, optimizer: Any) -> Reading:
+        """A reading to allocate state by, for which the rates may be anything."""
+        known = self.follow(optimizer.param_groups)
+        layouts = [each.refresh(optimizer.initial_state) for each in known]
+        return Reading([], [], layouts, optimizer.average is not None)
+
+    def show(self, reading: Reading) -> None:
+        for each, rate in zip(self._known, reading.rates, strict=False):
+            each.show(rate)
+
+
+def _nothing(group: Group) -> tuple[()]:
+    return ()
+
+
+def _is_constant(value: Any) -> bool:
+    """A function, a tensor or a list can give another number while it stays equal to itself."""
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return value is None or isinstance(value, int | float)

@@ -1,0 +1,67 @@
+"""Models and comparisons that many tests use."""
+
+import copy
+import io
+
+import torch
+from torch import nn
+
+HALVES = [torch.float16, torch.bfloat16]
+
+
+def mlp(dtype=torch.float32, norm=False):
+    middle = [nn.BatchNorm1d(8)] if norm else []
+    return nn.Sequential(nn.Linear(4, 8), *middle, nn.Tanh(), nn.Linear(8, 2)).to(dtype)
+
+
+def loss_of(model, x):
+    return (model(x.to(next(model.parameters()).dtype)).float() - 1).square().mean()
+
+
+def vector(*values, dtype=torch.float32):
+    return nn.Parameter(torch.tensor(values, dtype=dtype))
+
+
+def linear_loss(parameters, gradients):
+    """A loss whose gradients are the given ones."""
+    return sum((p.to(g.dtype) * g).sum() for p, g in zip(parameters, gradients, strict=True))
+
+
+def random_gradients(parameters, scale=1.0):
+    """Values that every dtype holds exactly."""
+    return [(torch.randn(p.shape) * 16).round() / 16 * scale for p in parameters]
+
+
+def through_disk(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def snapshot(model, optimizer):
+    return copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+
+
+def assert_identical(a, b):
+    """Equal in structure, dtypes and bits."""
+    if isinstance(a, torch.Tensor):
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+    elif isinstance(a, dict):
+        assert a.keys() == b.keys()
+        for key in a:
+            assert_identical(a[key], b[key])
+    elif isinstance(a, list | tuple):
+        for x, y in zip(a, b, strict=True):
+            assert_identical(x, y)
+    else:
+        assert a == b
+
+
+def assert_same_weights(model, other, **tolerances):
+    torch.testing.assert_close(dict(model.state_dict()), dict(other.state_dict()), **tolerances)
+
+
+def precise(optimizer, parameter):
+    """The master, or the weight where there is none."""
+    return optimizer.state.get(parameter, {}).get("master", parameter).detach()

@@ -1,0 +1,89 @@
+"""Every rule, dtype and back end, through the same contracts."""
+
+import pytest
+import torch
+from reference_rules import reference
+from support import (
+    HALVES,
+    assert_identical,
+    linear_loss,
+    precise,
+    random_gradients,
+    snapshot,
+    through_disk,
+)
+from torch import nn
+
+import gradstep as gs
+from gradstep.rules import CLASSES
+
+# Settings under which each rule uses all of its state.
+RULES = {
+    "SGD": dict(momentum=0.9, dampening=0.25, weight_decay=0.1),
+    "Adam": dict(amsgrad=True, weight_decay=0.1, betas=(0.8, 0.9)),
+    "AdamW": dict(weight_decay=0.1),
+    "Adamax": dict(weight_decay=0.1),
+    "RMSprop": dict(momentum=0.5, centered=True),
+    "Adagrad": dict(lr_decay=0.1, initial_accumulator_value=0.5),
+    "Lion": dict(weight_decay=0.1),
+    "MaxProp": dict(momentum=0.9),
+    "TFAdam": dict(weight_multiplier=0.99),
+    "TFRMSprop": dict(momentum=0.9, centered=True),
+    "GlowAdamax": dict(weight_multiplier=0.99),
+    "GlowAdam2": dict(betas=(0.5, 0.9)),
+}
+LR, CLIP, DECAY = 0.01, 4.0, 0.75
+
+
+def test_the_matrix_lists_every_rule():
+    assert list(RULES) == [kind.__name__ for kind in CLASSES]
+
+
+def build(rule, dtype, backend):
+    torch.manual_seed(1)
+    model = nn.ParameterList(torch.randn(shape).to(dtype) for shape in [(5, 7), (3,)])
+    options = dict(clip_norm=CLIP, average=DECAY, loss_scale=8, backend=backend)
+    return model, gs.optimizer(rule, model, lr=LR, **RULES[rule], **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES, torch.float64], ids=str)
+@pytest.mark.parametrize("rule", RULES)
+def test_contracts(rule, dtype, backend):
+    model, opt = build(rule, dtype, backend)
+    assert opt.backend == backend
+    exact = [nn.Parameter(p.detach().double().clone()) for p in model]
+    averages = [p.detach().clone() for p in exact]
+    exact_opt = reference(rule)(exact, lr=LR, **RULES[rule])
+    tolerances = dict(rtol=0, atol=1e-12 if dtype is torch.float64 else 2e-6)
+
+    # It follows a float64 reference: clipped or not, and with a parameter that sits a step out.
+    for size, used in (1, 2), (0.25, 1), (1, 2):
+        gradients = random_gradients(model[:used], size)
+        report = opt.minimize(linear_loss(model[:used], gradients))
+        norm = torch.cat([g.flatten() for g in gradients]).double().norm().item()
+        exact_opt.zero_grad()
+        for p, g in zip(exact, gradients, strict=False):
+            p.grad = g.double() * CLIP / max(norm, CLIP)
+        exact_opt.step()
+        assert report.grad_norm == pytest.approx(norm, rel=1e-6)
+        for p, expected, average in zip(model, exact, averages, strict=True):
+            average.lerp_(expected.detach(), 1 - DECAY)
+            torch.testing.assert_close(precise(opt, p).double(), expected, **tolerances)
+            torch.testing.assert_close(opt.state[p]["average"].double(), average, **tolerances)
+            assert torch.equal(p, precise(opt, p).to(dtype))
+
+    # A skip leaves every bit.
+    weights, before = snapshot(model, opt)
+    gradients = random_gradients(model)
+    gradients[1][2] = torch.inf
+    assert not opt.minimize(linear_loss(model, gradients)).applied
+    assert_identical((weights, before["state"]), (model.state_dict(), opt.state_dict()["state"]))
+
+    # A resumed run equals the unbroken one.
+    resumed, resumed_opt = build(rule, dtype, backend)
+    resumed_opt.load_state_dict(through_disk(opt.state_dict()))
+    resumed.load_state_dict(model.state_dict())
+    gradients = random_gradients(model)
+    opt.minimize(linear_loss(model, gradients))
+    resumed_opt.minimize(linear_loss(resumed, gradients))
+    assert_identical(snapshot(model, opt), snapshot(resumed, resumed_opt))
