@@ -1,6 +1,7 @@
 """`gradstep train` as a user meets it: options, errors and what it leaves behind."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -66,7 +67,12 @@ def test_options_reach_every_player(monkeypatch, capsys, precision, loss_scale, 
     monkeypatch.setattr(acgan, "train_step", watched_step)
     assert train(f"--precision={precision}", f"--loss-scale={loss_scale}") == 0
     assert dtypes == {dtype}
-    assert capsys.readouterr().out.count(f"loss scale {scale}\n") == 3
+    assert re.findall(r"loss scale (\S+)", capsys.readouterr().out) == [str(scale)] * 3
+
+
+def test_a_run_that_only_overflows_says_so(capsys):
+    train("--loss-scale=1e30")
+    assert capsys.readouterr().out.count("most steps overflowed") == 3
 
 
 @pytest.mark.parametrize(
@@ -129,7 +135,7 @@ def test_ctrl_c_leaves_the_pictures(monkeypatch, capsys, completed):
     monkeypatch.setattr(acgan, "train_step", interrupted_step)
     assert train("--steps=10", "--out=cut") == 130
     assert listing("cut") == RESULTS
-    assert f"after {completed} steps" in capsys.readouterr().out
+    assert f"at step {completed}\n" in capsys.readouterr().out
 
 
 def test_help_does_not_load_the_recipes_needs():

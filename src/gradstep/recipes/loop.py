@@ -45,10 +45,13 @@ def train_acgan(settings: Settings, out: Path | None = None) -> acgan.ACGAN:
         samples = acgan.sample(model, SAMPLES_PER_CLASS)
         pictures.save_grid(samples, images.names, out / folder.SAMPLES)
         pictures.save_losses(history, out / folder.LOSSES)
-        print(f"Wrote {out / folder.SAMPLES} and {out / folder.LOSSES} after {len(history)} steps")
+        print(f"Wrote {out / folder.SAMPLES} and {out / folder.LOSSES} at step {len(history)}")
     return model
 
 
 def _outcome(optimizer: gs.Optimizer) -> str:
     report = optimizer.report
-    return f"{report.updates} updates, {report.skips} skipped, loss scale {report.loss_scale:g}"
+    counts = f"updates {report.updates}, skips {report.skips}, loss scale {report.loss_scale:g}"
+    if report.skips > report.updates:
+        return f"{counts} (most steps overflowed: try a lower --loss-scale, or more --steps)"
+    return counts
