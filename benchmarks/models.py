@@ -34,7 +34,7 @@ OTHER_MODELS = {
     "1500 tensors": convnet(*[7, 19, 13, 30] * 125, 7),
     "5k": mlp(33, 71, 37, 3),
 }
-LARGEST = {"1B": transformer(2048, 18, 50_000)}
+LARGEST = transformer(2048, 18, 50_000)  # about a billion parameters
 
 
 def parameters(shapes: list, dtype: torch.dtype, device: str = "cpu") -> list[nn.Parameter]:

@@ -32,11 +32,11 @@ def random_gradients(parameters, scale=1.0):
     return [(torch.randn(p.shape) * 16).round() / 16 * scale for p in parameters]
 
 
-def through_disk(state):
+def through_disk(state, device=None):
     file = io.BytesIO()
     torch.save(state, file)
     file.seek(0)
-    return torch.load(file, weights_only=True)
+    return torch.load(file, device, weights_only=True)
 
 
 def snapshot(model, optimizer):

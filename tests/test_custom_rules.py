@@ -13,15 +13,16 @@ def optimizer_of(function, parameters, backend="auto", **defaults):
     return kind(parameters, {"lr": 1.0} | defaults, backend=backend)
 
 
-def test_every_operation(backend):
-    def rule(w, g, *, lr, power, step):
-        inside = ((g > -1) & (g <= 2)) | (g == 3)
-        a = ops.where(inside, ops.minimum(g, 1), -ops.sqrt(ops.abs(g))) + (g != 0) * lr
-        return a + ops.sign(g) * abs(g) ** power + 2**g / step + (g >= 1) - (g * g + 1) ** -2
+def every_operation(w, g, *, lr, power, step):
+    inside = ((g > -1) & (g <= 2)) | (g == 3)
+    a = ops.where(inside, ops.minimum(g, 1), -ops.sqrt(ops.abs(g))) + (g != 0) * lr
+    return a + ops.sign(g) * abs(g) ** power + 2**g / step + (g >= 1) - (g * g + 1) ** -2
 
+
+def test_every_operation(backend):
     g = torch.linspace(-3, 5, 33)
     w = torch.nn.Parameter(torch.zeros(33))
-    optimizer_of(rule, [w], backend, power=1.5).apply({"0": g})
+    optimizer_of(every_operation, [w], backend, power=1.5).apply({"0": g})
     inside = ((g > -1) & (g <= 2)) | (g == 3)
     a = torch.where(inside, g.clamp(max=1), -g.abs().sqrt()) + (g != 0)
     expected = a + g.sign() * g.abs() ** 1.5 + 2**g + (g >= 1) - (g * g + 1) ** -2

@@ -1,4 +1,4 @@
-"""What is particular to the compiled CPU back end."""
+"""The kernels' handling of memory, threads and compilation."""
 
 import os
 import subprocess
@@ -104,5 +104,5 @@ def test_kernels_are_kept_on_disk_and_need_no_c_compiler(tmp_path):
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
 
     first, edited = kernels_after(2), kernels_after(3)
-    assert len(first) == 3
-    assert first.items() < edited.items() and len(edited) == 4  # only the rule's is new
+    assert len(first) == 4
+    assert first.items() < edited.items() and len(edited) == 5  # only the rule's is new

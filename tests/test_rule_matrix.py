@@ -40,7 +40,6 @@ def test_the_matrix_lists_every_rule():
 
 
 def build(rule, dtype, backend):
-    torch.manual_seed(1)
     model = nn.ParameterList(torch.randn(shape).to(dtype) for shape in [(5, 7), (3,)])
     options = dict(clip_norm=CLIP, average=DECAY, loss_scale=8, backend=backend)
     return model, gs.optimizer(rule, model, lr=LR, **RULES[rule], **options)

@@ -11,8 +11,9 @@ from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from gradstep import autograd, averaging, checkpoint, graph, interop, state, wrappers
+from gradstep import autograd, averaging, checkpoint, graph, interop, wrappers
 from gradstep.aliases import Group, Loss, Schedule
 from gradstep.gradients import Gradients, Source
 from gradstep.kernels import backends
@@ -26,6 +27,7 @@ from gradstep.running_statistics import StatisticsGuard
 from gradstep.scaling import LossScale, Scaler
 from gradstep.selection import as_groups
 from gradstep.settings import Reading, Settings
+from gradstep.state import Entries, State, register
 from gradstep.summaries import TensorBoard
 
 
@@ -40,7 +42,7 @@ class Optimizer(torch.optim.Optimizer):
             holds fp16, and none otherwise.
         average: The decay of the Polyak average, or a function of the number of updates.
         summaries: A `gs.TensorBoard`.
-        backend: "auto", "numba" or "eager".
+        backend: "auto", "numba", "triton" or "eager".
         max_skips: So many skipped steps in a row raise.
         foreach, fused, capturable: Accepted for torch's sake, and without effect.
     """
@@ -77,10 +79,10 @@ class Optimizer(torch.optim.Optimizer):
         self._settings = Settings(self._rule, self.ranges)
         self._source = Source()
         self._scaler = Scaler(loss_scale)
-        self._state = state.State(self._rule, backend)
+        self._state = State(self._rule, backend)
         self._progress = Progress(max_skips)
-        self._guard: StatisticsGuard | None = None
-        self._unsettled: tuple[Report, Reading, bool] | None = None
+        self._guard = StatisticsGuard(())
+        self._unsettled: tuple[Report, list[float], bool] | None = None
         self.report = Report((0, 0))
         super().__init__(as_groups(params), defaults)
         if not self._roster.parameters:
@@ -88,7 +90,7 @@ class Optimizer(torch.optim.Optimizer):
         self._settings.read(self, 0)
         self._summaries = summaries
         self._prefix = summaries.new_prefix() if summaries else ""
-        state.register(self)
+        register(self)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -117,27 +119,28 @@ class Optimizer(torch.optim.Optimizer):
         reading = self._settings.read(self, progress.updates)
         try:
             table = self._table(reading, present)
-            table.set_scalars(reading.scalars)
+            table.set_scalars(reading.scalars, unscale)
             table.gradients.fill(self._state.local_gradients(found.tensors), present)
             self._state.count_step()
             measurement = table.measure()  # pass 1
-            table.update(measurement, unscale)  # pass 2
+            table.update(measurement)  # pass 2
         except Exception:
-            self._state.take_back(self.state)
+            self._state.take_back(self._entries)
             raise
         table.gradients.clear()
         self._source.kept = None
         # Kernels write behind autograd's back, so graphs and casts of the old weights must go.
-        torch.autograd.graph.increment_version(list(compress(roster.parameters, present)))
+        increment_version(compress(roster.parameters, present))
         torch.clear_autocast_cache()
-        self._statistics_guard().protect()
+        if self._guard.records:
+            self._guard.protect()
 
         counts, rows = (
             (progress.updates, progress.skips),
             (roster.names, self._state.sizes, present),
         )
         self.report = Report(counts, found.loss_scale or 1.0, measurement, unscale, rows)
-        self._unsettled = self.report, reading, adapts_scale
+        self._unsettled = self.report, self._settings.show(reading.rates), adapts_scale
         if self._summaries and self._summaries.is_due(progress.updates + 1):
             self._summaries.write(self._prefix, self.report, reading.rates, found, roster)
         if measurement.ready:
@@ -148,16 +151,16 @@ class Optimizer(torch.optim.Optimizer):
         """Books the last step. On a GPU that is put off until the next one needs the outcome."""
         if self._unsettled is None:
             return
-        (report, reading, adapts_scale), self._unsettled = self._unsettled, None
+        (report, earlier_rates, adapts_scale), self._unsettled = self._unsettled, None
         applied = report.applied
         if adapts_scale:
             self._scaler.adapt(applied)
         if applied:
             self._state.confirm()
-            self._settings.show(reading)
             self._progress.count_update()
         else:
-            self._state.take_back(self.state)
+            self._state.take_back(self._entries)
+            self._settings.show(earlier_rates)
             self._progress.count_skip(report)
 
     def _begin(self, action: str) -> None:
@@ -181,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
         source = self._source
         if source.supplied is not None:
             self._update(source.supplied, source.supplied.loss_scale is not None)
-        elif not self.state and interop.is_probe(self):
+        elif not self._entries and interop.is_probe(self):
             self._allocate()
         elif source.way == "backward":
             kept = source.take_kept(self._roster)
@@ -251,7 +254,18 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError("there is no average to swap in: pass average=0.999, for example")
         self._settle()
         self._roster.follow(self.param_groups)
-        return averaging.swapped(self._roster.parameters, self.state if self.updates else {})
+        return averaging.swapped(self._roster.parameters, self._entries if self.updates else {})
+
+    @property  # type: ignore[override]
+    def state(self) -> Entries:
+        """As in torch. On a GPU, reading it waits for the last step, which may be a skip."""
+        self._settle()
+        return self._entries
+
+    @state.setter
+    def state(self, entries: Entries) -> None:
+        self._settle()
+        self._entries = entries
 
     @property
     def updates(self) -> int:
@@ -290,8 +304,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _table(self, reading: Reading, present: list[bool]) -> Table:
         if reading.averaged and self._progress.updates == 0:
-            self._state.restart_averages(self.state)
-        return self._state.table(self.state, self._roster, reading, present)
+            self._state.restart_averages(self._entries)
+        return self._state.table(self._entries, self._roster, reading, present)
 
     def _allocate(self) -> None:
         """Answers a probe: creates every trainable parameter's state, and counts no update."""
@@ -299,11 +313,6 @@ class Optimizer(torch.optim.Optimizer):
         self._table(self._settings.read_layouts(self), trainable)
         self._state.confirm()
         self._source.probed = True
-
-    def _statistics_guard(self) -> StatisticsGuard:
-        if self._guard is None:
-            self._guard = StatisticsGuard(self._roster.layers)
-        return self._guard
 
     # Groups, checkpoints and copies
 
@@ -320,15 +329,14 @@ class Optimizer(torch.optim.Optimizer):
         self.param_groups.append(group)
         self._settings.follow(self.param_groups)[-1].adopt_schedule()
         self._roster.follow(self.param_groups)
-        if self._guard is None or self._roster.selections:
-            self._guard = StatisticsGuard(self._roster.layers)
+        self._guard = StatisticsGuard(self._roster.layers)
 
     def state_dict(self) -> dict[str, Any]:
         """Like torch's, it holds the live tensors: copy it to keep it past the next step."""
         self._settle()
         self._roster.follow(self.param_groups)
         averaging.refuse_while_swapped(self._roster, "save the optimizer")
-        self._statistics_guard().remember()  # as a resumed run will
+        self._guard.remember()  # as a resumed run will
         return interop.save_with_hooks(self, checkpoint.save)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -341,14 +349,14 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
         averaging.refuse_while_swapped(self._roster, "copy the optimizer")
-        return interop.without_attachments(vars(self)) | {"_guard": None}
+        return interop.without_attachments(vars(self))
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         del self.defaults["differentiable"]  # which torch adds
         if self._summaries is not None:
             self._prefix = self._summaries.new_prefix()
-        state.register(self)
+        register(self)
 
 
 @interop.untraced

@@ -114,11 +114,8 @@ class StatisticsGuard:
             batch.protect()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _no_guard, ()
-
-
-def _no_guard() -> None:
-    """A copied optimizer builds its own guard, once the copies of the layers are complete."""
+        """A copy starts from the statistics of the copied layers."""
+        return StatisticsGuard, ([record.layer for record in self.records],)
 
 
 class _Batch:

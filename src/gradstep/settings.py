@@ -73,10 +73,12 @@ class Hyperparameters:
             self.schedule = schedule
             self.show(rate)
 
-    def show(self, rate: float) -> None:
+    def show(self, rate: float) -> float:
         """Under a schedule, `group["lr"]` shows the last update's rate, for loggers to read."""
+        before = self._shown_rate
         if self.schedule is not None:
             self.group["lr"] = self._shown_rate = rate
+        return before
 
     def restore(self, saved: Group) -> None:
         """Takes a checkpoint's values. A schedule stays in charge of the rate."""
@@ -165,9 +167,9 @@ class Settings:
         layouts = [each.refresh(optimizer.initial_state) for each in known]
         return Reading([], [], layouts, optimizer.average is not None)
 
-    def show(self, reading: Reading) -> None:
-        for each, rate in zip(self._known, reading.rates, strict=False):
-            each.show(rate)
+    def show(self, rates: list[float]) -> list[float]:
+        """Shows the rates of a step. Returns those that they replace, to put back after a skip."""
+        return list(map(Hyperparameters.show, self._known, rates))
 
 
 def _nothing(group: Group) -> tuple[()]:

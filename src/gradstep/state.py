@@ -22,7 +22,7 @@ from gradstep.settings import Layout, Reading
 Entry = dict[str, Any]
 Entries = dict[Tensor, Entry]  # opt.state
 
-_players = WeakSet[torch.optim.Optimizer]()
+_players = WeakSet[Any]()
 _players_lock = threading.Lock()
 
 
@@ -35,7 +35,7 @@ def register(optimizer: torch.optim.Optimizer) -> None:
 def other_masters(own: Entries) -> dict[Tensor, Tensor]:
     """The masters that other live optimizers hold and that still fit their parameters."""
     with _players_lock:
-        others = [player.state for player in _players if player.state is not own]
+        others = [player._entries for player in _players if player._entries is not own]
     return {
         parameter: master
         for entries in others

@@ -1,23 +1,31 @@
 """Chooses the executor for a tensor. A compiler is imported only when a tensor needs it."""
 
+import os
+import shutil
 from collections.abc import Iterable
+from functools import cache
+from importlib.util import find_spec
 
 import torch
 
 from gradstep.kernels.eager import EagerExecutor
 from gradstep.kernels.executor import Executor
 
-BACKENDS = ("numba", "eager")
+BACKENDS = ("triton", "numba", "eager")
 
 
 def resolve(requested: str, device: torch.device) -> str:
     """The back end that serves `device`. One that was asked for and cannot do so raises."""
     if requested == "auto":
+        if device.type == "cuda" and not _triton_obstacle(device):
+            return "triton"
         return "numba" if device.type == "cpu" else "eager"
     if requested not in BACKENDS:
         raise ValueError(f"backend must be 'auto' or one of {BACKENDS}, not {requested!r}")
     if requested == "numba" and device.type != "cpu":
         raise ValueError(f"backend='numba' runs on the CPU, but a parameter is on {device}")
+    if requested == "triton" and (obstacle := _triton_obstacle(device)):
+        raise RuntimeError(f"backend='triton' cannot run on {device}: {obstacle}")
     return requested
 
 
@@ -28,6 +36,10 @@ def name_in_use(requested: str, devices: Iterable[torch.device]) -> str:
 
 
 def executor_class(backend: str, dtype: torch.dtype) -> type[Executor]:
+    if backend == "triton":
+        from gradstep.kernels.triton_executor import TritonExecutor
+
+        return TritonExecutor
     if backend == "numba":
         from gradstep.kernels.numba_executor import NumbaExecutor
         from gradstep.kernels.numba_kernels import supports
@@ -35,3 +47,36 @@ def executor_class(backend: str, dtype: torch.dtype) -> type[Executor]:
         if supports(dtype):
             return NumbaExecutor
     return EagerExecutor
+
+
+def _triton_obstacle(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return "it serves CUDA devices"
+    if not _has_triton():
+        return "Triton is not installed"
+    if device.type == "cpu":
+        return None if _is_interpreted() else "set TRITON_INTERPRET=1 before Triton is imported"
+    if _is_interpreted():
+        return "under TRITON_INTERPRET=1 it can reach only the CPU's memory"
+    return _compiler_obstacle(device)
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def _is_interpreted() -> bool:
+    """Triton decides this for each function as it is defined, and its own come first."""
+    import triton
+
+    return not isinstance(triton.language.sum, triton.JITFunction)
+
+
+@cache
+def _compiler_obstacle(device: torch.device) -> str | None:
+    if torch.cuda.get_device_capability(device) < (7, 0):
+        return "the GPU is older than Triton supports"
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "gcc", "clang"))):
+        return "Triton builds its launcher with a C compiler, and there is none"
+    return None

@@ -20,8 +20,6 @@ _OPERATORS: Operations = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "pow")},
     **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
     "div": operator.truediv,
-    "and": operator.and_,
-    "or": operator.or_,
 }
 _ON_SCALARS: Operations = _OPERATORS | {"sqrt": np.sqrt, "where": np.where}
 _ON_TENSORS: Operations = _OPERATORS | {"sqrt": torch.sqrt, "where": torch.where}
@@ -41,7 +39,7 @@ class EagerExecutor(Executor):
         return math.hypot(*statistics[:, 0]), statistics
 
     @torch.no_grad()
-    def update(self, norm: float | Tensor, unscale: float) -> None:
+    def update(self, norm: float | Tensor) -> None:
         norm, inputs = float(norm), self.inputs
         if not math.isfinite(norm):
             return
@@ -53,7 +51,7 @@ class EagerExecutor(Executor):
                 if (gradient is not None) != moves:
                     continue
                 if (key := (id(program), row.group, step)) not in evaluated:
-                    leaves = {"norm": norm, "unscale": unscale, "step": step}
+                    leaves = {"norm": norm, "unscale": inputs.unscale[0], "step": step}
                     evaluated[key] = _evaluate_scalars(program, inputs.scalars[row.group], leaves)
                 columns = [*row.tensors]
                 columns[GRADIENT] = gradient

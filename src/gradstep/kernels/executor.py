@@ -1,8 +1,9 @@
 """What a table asks of a back end."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from gradstep.kernels.trace import Program
 
 # The columns of a table's statistics, each of a gradient that is still scaled.
 NORM, SUM_ABS, MAX_ABS = range(3)
+
+AddressReader = Callable[[list[Tensor]], bytes]
 
 
 class Row(NamedTuple):
@@ -37,13 +40,20 @@ class Inputs:
     """What changes from step to step, in one block that kernels read and a GPU gets in one copy."""
 
     def __init__(self, rows: int, groups: int, scalars: int) -> None:
-        self.block = np.zeros(2 * rows + groups * scalars, np.int64)
-        self.gradient_addresses = self.block[:rows]  # 0 where a row has no gradient
-        self.steps = self.block[rows : 2 * rows].view(np.float64)
-        self.scalars = self.block[2 * rows :].view(np.float64).reshape(groups, scalars)
+        self.block = np.zeros(1 + 2 * rows + groups * scalars, np.int64)
+        unscale, addresses, steps, numbers = np.split(self.block, [1, 1 + rows, 1 + 2 * rows])
+        self.unscale = unscale.view(np.float64)  # turns the gradients into the true, averaged ones
+        self.gradient_addresses = addresses  # 0 where a row has no gradient
+        self.steps = steps.view(np.float64)
+        self.scalars = numbers.view(np.float64).reshape(groups, scalars)
         self.gradients: Sequence[Tensor | None] = ()
         self.widened = False  # whether half-precision weights have float32 gradients
         self.some_idle = False  # whether some row has an average and no gradient
+
+    def places(self, row: int, group: int) -> tuple[int, int, int]:
+        """Where in the block a row's gradient address, step and scalars stand."""
+        rows = len(self.steps)
+        return 1 + row, 1 + rows + row, 1 + 2 * rows + group * self.scalars.shape[1]
 
     def gradient_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return working_dtype(weight_dtype) if self.widened else weight_dtype
@@ -58,6 +68,12 @@ class Executor(ABC):
         for index, row in rows.items():
             self.variants[row.variant].append(index)
         self._programs: dict[tuple[Variant, torch.dtype | None], Program] = {}
+
+    @staticmethod
+    def address_reader(count: int) -> AddressReader:
+        """A function that packs the addresses of `count` checked tensors as 64-bit integers."""
+        pack = struct.Struct(f"{count}q").pack
+        return lambda tensors: pack(*map(Tensor.data_ptr, tensors))
 
     def program(self, variant: Variant, has_gradient: bool) -> Program:
         key = variant, self.inputs.gradient_dtype(variant.dtype) if has_gradient else None
@@ -78,7 +94,7 @@ class Executor(ABC):
         """
 
     @abstractmethod
-    def update(self, norm: float | Tensor, unscale: float) -> None:
+    def update(self, norm: float | Tensor) -> None:
         """Pass 2. Does nothing unless `norm`, taken over the whole table, is finite."""
 
     def addresses(self) -> NDArray[np.int64]:

@@ -1,7 +1,6 @@
 """The table's column of gradients, which are new tensors at every step."""
 
-import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import and_
 from typing import Any
@@ -12,33 +11,36 @@ from torch import Tensor
 
 from gradstep.kernels import checks
 from gradstep.kernels.element import HALF
-from gradstep.kernels.executor import Inputs, Row
+from gradstep.kernels.executor import AddressReader, Inputs, Row
 
-_address = Tensor.data_ptr
+_NULL = bytes(8)
 
 
 class GradientColumn:
     """Checks each gradient one by one the first time, and in bulk while they keep their layouts."""
 
-    def __init__(self, rows: Sequence[Row], inputs: Inputs) -> None:
-        self._rows, self._inputs = rows, inputs
+    def __init__(
+        self, rows: Sequence[Row], inputs: Inputs, reader: Callable[[int], AddressReader]
+    ) -> None:
+        self._rows, self._inputs, self._reader = rows, inputs, reader
         self._has_address = [
             row.weight.numel() > 0 and checks.is_addressable(row.weight) for row in rows
         ]
-        self._buffer = inputs.gradient_addresses.data
+        self._buffer = inputs.gradient_addresses.data.cast("B")
         self._present: list[bool] = []
         self._guard: Any = None
         self._odd: list[int] = []  # the rows that needed a copy last time
 
-    def fill(self, gradients: Sequence[Tensor | None], present: list[bool]) -> None:
+    def fill(self, gradients: list[Tensor | None], present: list[bool]) -> None:
         """Gradients are read where they lie. Only one that lies unlike its weight is copied."""
         if present != self._present:
             self._expect(present)
         elif self._guard is not None:
             taken = list(gradients) if self._odd else gradients
             for i in self._odd:
-                taken[i] = self._line_up(i, gradients[i])  # type: ignore[index]
-            if self._guard.check(*compress(taken, present)) and self._point_at(taken):
+                taken[i] = self._line_up(i, gradients[i])
+            given = taken if self._positions is None else compress(taken, present)
+            if self._guard.check(*given) and self._point_at(taken):
                 return
         self._inspect(gradients)
 
@@ -49,24 +51,24 @@ class GradientColumn:
         self._present, self._guard = present, None
         self._pointed = list(map(and_, present, self._has_address))
         self._positions = None if all(self._pointed) else np.flatnonzero(self._pointed)
-        self._format = struct.Struct(f"{len(present)}q")
+        self._read_addresses = self._reader(sum(self._pointed))
         self._inputs.gradient_addresses[:] = 0
         self._inputs.some_idle = any(
             row.variant.averaged and not here for row, here in zip(self._rows, present, strict=True)
         )
 
-    def _point_at(self, gradients: Sequence[Any]) -> bool:
+    def _point_at(self, gradients: list[Any]) -> bool:
+        """Returns False if some gradient's storage may have been freed."""
         inputs = self._inputs
         if self._positions is None:
-            addresses = list(map(_address, gradients))
-            self._format.pack_into(self._buffer, 0, *addresses)
+            self._buffer[:] = addresses = self._read_addresses(gradients)
         else:
-            addresses = list(map(_address, compress(gradients, self._pointed)))
-            inputs.gradient_addresses[self._positions] = addresses
+            addresses = self._read_addresses(list(compress(gradients, self._pointed)))
+            inputs.gradient_addresses[self._positions] = np.frombuffer(addresses, np.int64)
         inputs.gradients = gradients  # keeps the memory behind the addresses alive
-        return all(addresses)
+        return _NULL not in addresses
 
-    def _inspect(self, gradients: Sequence[Tensor | None]) -> None:
+    def _inspect(self, gradients: list[Tensor | None]) -> None:
         self._guard, self._odd = None, []
         rows, inputs = self._rows, self._inputs
         given = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}

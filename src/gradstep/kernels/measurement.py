@@ -1,6 +1,7 @@
 """What pass 1 found."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,18 +16,32 @@ Part = tuple[float | Tensor, NDArray[np.float64] | Tensor]
 class Measurement:
     """The global norm and each row's statistics, left on their device until someone reads them."""
 
-    __slots__ = ("_statistics", "norm", "ready")
+    __slots__ = ("_arrived", "_host_norm", "_statistics", "norm", "ready")
 
     def __init__(self, norm: float | Tensor, statistics: NDArray[np.float64] | Tensor) -> None:
-        self.norm, self._statistics = norm, statistics
+        self.norm = self._host_norm = norm
+        self._statistics = statistics
+        self._arrived: torch.cuda.Event | None = None
         self.ready = type(norm) is float  # whether reading needs no wait
+        if not self.ready and isinstance(norm, Tensor) and norm.is_cuda:
+            # Reading the device's copy would also wait for whatever is queued after this step.
+            self._host_norm = norm.to("cpu", non_blocking=True)
+            self._arrived = torch.cuda.current_stream(norm.device).record_event()
 
     def read_norm(self) -> float:
-        return float(self.norm)
+        if self._arrived is not None:
+            self._arrived.synchronize()
+            self._arrived = None
+        return float(self._host_norm)
 
     def read_statistics(self) -> NDArray[np.float64]:
+        self.read_norm()  # the reader may be on another stream
         statistics = self._statistics
         return statistics.cpu().numpy() if isinstance(statistics, Tensor) else statistics
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An event cannot be copied."""
+        return Measurement, (self.read_norm(), self.read_statistics())
 
 
 def merge(parts: Sequence[Part], reduce: Callable[[Tensor], Tensor] | None) -> Measurement:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gradstep.kernels import numba_kernels as kernels
 from gradstep.kernels.element import Variant
-from gradstep.kernels.executor import Executor, Inputs, Row
+from gradstep.kernels.executor import AddressReader, Executor, Inputs, Row
 
 CHUNK_SIZE = 16_384  # elements
 CHUNK_OVERHEAD = 256  # what starting a chunk costs, in elements
@@ -30,6 +30,9 @@ _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
 # Part of torch's stable C interface. ctypes releases the GIL around the call.
 _parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
 
+_DATA_PTR = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
+
 Launch = Callable[[], int]
 
 
@@ -39,7 +42,7 @@ class NumbaExecutor(Executor):
         # Kernels hold the addresses of all these arrays, so they live as long as the executor.
         self._addresses = self.addresses()
         self._statistics = np.zeros((len(inputs.steps), 3))
-        self._leaves = (ctypes.c_double * 2)()  # the norm, and the factor that unscales
+        self._norm = ctypes.c_double()
         parts = [self._cut(indices) for indices in self.variants.values()]
         self._chunks = np.concatenate(parts)
         views = np.split(self._chunks, np.cumsum([len(part) for part in parts])[:-1])
@@ -53,6 +56,21 @@ class NumbaExecutor(Executor):
         self._measures: dict[bool, list[Launch]] = {}
         self._updates: dict[tuple[bool, bool], list[Launch]] = {}
 
+    @staticmethod
+    def address_reader(count: int) -> AddressReader:
+        """Calls `data_ptr` as Inductor's CPU kernels do, without Python's cost for each call."""
+        get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
+        context = (ctypes.c_int64 * (3 + count))(get_item, _DATA_PTR, count)
+        results = memoryview(context).cast("B")[24:]
+        kernel = _HOLDING_THE_GIL(kernels.address_kernel().address)
+
+        def read(tensors: list[Tensor]) -> bytes:
+            assert len(tensors) == count
+            kernel(tensors, context)
+            return results.tobytes()
+
+        return read
+
     def measure(self) -> tuple[float, NDArray[np.float64]]:
         inputs = self.inputs
         if inputs.widened not in self._measures:
@@ -64,9 +82,8 @@ class NumbaExecutor(Executor):
             launch()
         return self._total(), self._statistics.copy()
 
-    def update(self, norm: float | Tensor, unscale: float) -> None:
-        self._leaves[0] = norm = float(norm)
-        self._leaves[1] = unscale
+    def update(self, norm: float | Tensor) -> None:
+        self._norm.value = norm = float(norm)
         if not math.isfinite(norm):
             return
         key = self.inputs.widened, self.inputs.some_idle
@@ -111,7 +128,8 @@ class NumbaExecutor(Executor):
         job["gradients"] = self.inputs.gradient_addresses.ctypes.data
         job["steps"] = self.inputs.steps.ctypes.data
         job["statistics"] = self._statistics.ctypes.data
-        job["leaves"] = ctypes.addressof(self._leaves)
+        job["norm"] = ctypes.addressof(self._norm)
+        job["unscale"] = self.inputs.unscale.ctypes.data
         return job
 
 

@@ -14,7 +14,7 @@ from numba.core.registry import cpu_target
 
 from gradstep.kernels import simd
 from gradstep.kernels.executor import MAX_ABS, NORM, SUM_ABS
-from gradstep.kernels.simd import pointer, sum_span, update_span
+from gradstep.kernels.simd import call, pointer, sum_span, update_span
 from gradstep.kernels.trace import Program
 
 # A piece of one tensor, and what pass 1 found in it. Threads divide the chunks by `position`.
@@ -25,7 +25,7 @@ CHUNK = np.dtype(
 # What a kernel is handed: the addresses and lengths of the arrays that it works on.
 JOB = np.dtype(
     [(name, np.int64) for name in ("chunks", "chunk_count", "rows", "gradients", "steps")]
-    + [(name, np.int64) for name in ("statistics", "leaves")]
+    + [(name, np.int64) for name in ("statistics", "norm", "unscale")]
 )
 
 _WORKER = types.void(types.int64, types.int64, types.voidptr)  # what torch_parallel_for calls
@@ -38,6 +38,20 @@ def supports(dtype: torch.dtype) -> bool:
 
 
 @cache
+def address_kernel() -> Any:
+    def read_addresses(tensors: int, context: Any) -> None:
+        """`context` holds `PyList_GetItem`, `data_ptr`, a count, and room for so many results."""
+        head = carray(context, 3, np.int64)
+        get_item, data_ptr, count = head[0], head[1], head[2]
+        words = carray(context, 3 + count, np.int64)
+        for i in range(count):
+            words[3 + i] = call(data_ptr, (call(get_item, (tensors, i)),))
+
+    signature = types.void(types.int64, types.voidptr)
+    return _compile(read_addresses, signature, _fingerprint("addresses"))
+
+
+@cache
 def measure_kernel(dtype: torch.dtype) -> Any:
     name = str(dtype).removeprefix("torch.")
     is_double = dtype is torch.float64
@@ -46,8 +60,7 @@ def measure_kernel(dtype: torch.dtype) -> Any:
         job = carray(context, 1, JOB)[0]
         chunks = carray(pointer(job.chunks), job.chunk_count, CHUNK)
         gradients = carray(pointer(job.gradients), job.rows, np.int64)
-        # Backwards, so that pass 2 starts on the gradients that are still in the cache.
-        for i in range(job.chunk_count - 1, -1, -1):
+        for i in range(job.chunk_count):
             chunk = chunks[i]
             if not begin <= chunk.position < end:
                 continue
@@ -102,12 +115,13 @@ def update_kernel(program: Program, wants_gradient: bool) -> Any:
         chunks = carray(pointer(job.chunks), job.chunk_count, CHUNK)
         gradients = carray(pointer(job.gradients), job.rows, np.int64)
         steps = carray(pointer(job.steps), job.rows, np.float64)
-        leaves = carray(pointer(job.leaves), 2, np.float64)
+        norm = carray(pointer(job.norm), 1, np.float64)[0]
+        unscale = carray(pointer(job.unscale), 1, np.float64)[0]
         for i in range(job.chunk_count):
             chunk = chunks[i]
             if begin <= chunk.position < end and (gradients[chunk.row] != 0) == wants_gradient:
                 addresses = gradients[chunk.row], chunk.addresses, chunk.scalars
-                numbers = leaves[0], leaves[1], steps[chunk.row]
+                numbers = norm, unscale, steps[chunk.row]
                 update_span(key, addresses, numbers, chunk.start, chunk.stop)
 
     return _compile(update, _WORKER, key)

@@ -26,7 +26,7 @@ _STORED_AS = {
     torch.bfloat16: _I16,
 }
 _METHODS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
-_METHODS |= {"and": "and_", "or": "or_", "where": "select"}
+_METHODS |= {"where": "select"}
 _FUNCTIONS = {"sqrt": "sqrt", "abs": "fabs", "pow": "pow"}
 
 # Numba passes only literals to an intrinsic, so a program travels as its key here.
@@ -127,6 +127,18 @@ def pointer(typing_context: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], cgutils.voidptr_t)
 
     return types.voidptr(types.int64), emit
+
+
+@intrinsic
+def call(typing_context: Any, function: Any, arguments: Any) -> Any:
+    """Calls the C function at an address. It takes a tuple of words, and returns one."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        words = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(_I64, [_I64] * len(words))
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
+
+    return types.int64(types.int64, arguments), emit
 
 
 @intrinsic(prefer_literal=True)

@@ -18,8 +18,6 @@ from gradstep.kernels.executor import Executor, Inputs, Row
 from gradstep.kernels.gradient_column import GradientColumn
 from gradstep.kernels.measurement import Measurement, merge
 
-_address = Tensor.data_ptr
-
 
 class Table:
     def __init__(
@@ -38,7 +36,6 @@ class Table:
         self._tensors = [t for row in rows for t in row.tensors if t is not None]
         self._guard = checks.guard(self._tensors)
         self._addressable = list(filter(checks.is_addressable, self._tensors))
-        self._addresses = list(map(_address, self._addressable))
         shared = checks.sharing_memory(self._addressable)
         shares: dict[tuple[type[Executor], torch.device], dict[int, Row]] = defaultdict(dict)
         for i, row in enumerate(rows):
@@ -48,18 +45,24 @@ class Table:
             kind = backends.executor_class(backends.resolve(backend, device), row.weight.dtype)
             flat = kind is not EagerExecutor and _is_flat(row, shared)
             shares[kind if flat else EagerExecutor, device][i] = row
-        self._executors = [kind(share, self.inputs) for (kind, _), share in shares.items()]
-        self.gradients = GradientColumn(rows, self.inputs)
+        # Those that only queue work come first, so that a GPU is busy while the others run.
+        order = sorted(shares, key=lambda key: key[0] is EagerExecutor or key[1].type == "cpu")
+        self._executors = [kind(shares[kind, device], self.inputs) for kind, device in order]
+        reader = (self._executors[0] if self._executors else Executor).address_reader
+        self._read_addresses = reader(len(self._addressable))
+        self._addresses = self._read_addresses(self._addressable)
+        self.gradients = GradientColumn(rows, self.inputs, reader)
 
     def unchanged(self) -> bool:
         """Whether every tensor still has the dtype, device, size, strides and address it had."""
         return (
             self._guard.check(*self._tensors)
-            and list(map(_address, self._addressable)) == self._addresses
+            and self._read_addresses(self._addressable) == self._addresses
         )
 
-    def set_scalars(self, scalars: list[float]) -> None:
+    def set_scalars(self, scalars: list[float], unscale: float) -> None:
         """Takes the scalars of all groups, one group after the other."""
+        self.inputs.unscale[0] = unscale
         if scalars is not self._scalars:
             self._scalar_format.pack_into(self.inputs.scalars.data, 0, *scalars)
             self._scalars = scalars
@@ -70,10 +73,10 @@ class Table:
             return Measurement(*self._executors[0].measure())
         return merge([executor.measure() for executor in self._executors], self._reduce)
 
-    def update(self, measurement: Measurement, unscale: float) -> None:
+    def update(self, measurement: Measurement) -> None:
         """Pass 2, which leaves everything as it is if a gradient was not finite."""
         for executor in self._executors:
-            executor.update(measurement.norm, unscale)
+            executor.update(measurement.norm)
 
 
 def _is_flat(row: Row, shared: set[int]) -> bool:

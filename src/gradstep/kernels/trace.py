@@ -14,9 +14,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-CONNECTIVES = {"and": "&", "or": "|"}
-ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
-INFIX = COMPARISONS | CONNECTIVES | ARITHMETIC
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
@@ -31,7 +28,7 @@ class Value:
     ) -> None:
         self.op, self.operands, self.literal = op, operands, literal
         self.per_element: bool = column or any(operand.per_element for operand in operands)
-        self.is_condition = op in COMPARISONS or op in CONNECTIVES
+        self.is_condition = op in COMPARISONS
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
@@ -40,8 +37,15 @@ class Value:
     __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
     __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
-    __and__, __or__ = _operator("and"), _operator("or")
     __rpow__ = _operator("pow", swapped=True)
+
+    def __and__(self, other: Value | bool) -> Value:
+        return apply("where", self, other, 0) != 0
+
+    def __or__(self, other: Value | bool) -> Value:
+        return apply("where", self, 1, other) != 0
+
+    __rand__, __ror__ = __and__, __or__
 
     def __neg__(self) -> Value:
         return apply("neg", self)
@@ -85,7 +89,7 @@ def as_number(x: Value | float) -> Value:
 
 def apply(op: str, *operands: Value | float, literal: Any = None) -> Value:
     """Records `op`, turning numbers into conditions and back as Python would."""
-    conditions = 2 if op in CONNECTIVES else 1 if op == "where" else 0
+    conditions = 1 if op == "where" else 0
     tests = [x if x.is_condition else x != 0 for x in map(lift, operands[:conditions])]
     return Value(op, (*tests, *map(as_number, operands[conditions:])), literal)
 
