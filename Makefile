@@ -11,7 +11,7 @@ test: .venv/dev-ready
 	.venv/bin/pytest
 
 test-gpu: .venv/dev-ready
-	.venv/bin/pytest -m gpu
+	.venv/bin/pytest -k 'cuda or test_triton.py'
 
 lint: .venv/dev-ready
 	.venv/bin/ruff check .

@@ -5,6 +5,7 @@ which it must move take at the bandwidth that torch's own in-place addition reac
 """
 
 import argparse
+from itertools import cycle
 
 import torch
 from models import DTYPES, MODELS, Feed, parameters
@@ -31,7 +32,9 @@ FUSED = {"SGD", "Adam", "AdamW", "Adagrad"}
 
 
 def stepping(optimizer: torch.optim.Optimizer) -> Contestant:
-    return Contestant(optimizer.step, Feed(optimizer.param_groups[0]["params"]).fill_grad)
+    """Gradients lie elsewhere at each step, as they do after `zero_grad`."""
+    feeds = cycle([Feed(optimizer.param_groups[0]["params"]) for _ in range(2)])
+    return Contestant(optimizer.step, lambda: next(feeds).fill_grad())
 
 
 def bytes_moved(optimizer: gs.Optimizer) -> int:

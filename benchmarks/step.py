@@ -19,6 +19,7 @@ def ours(weights: list) -> Contestant:
     optimizer, feed = gs.AdamW(weights, clip_norm=CLIP, average=DECAY), Feed(weights)
 
     def prepare() -> None:
+        assert optimizer.backend != "eager", "the compiled back end cannot run here"
         assert optimizer.report.skips == 0, "a skipped step would be no fair race"
         optimizer.backward(feed.loss())
 

@@ -157,3 +157,13 @@ def test_a_loss_scale_that_would_go_unused_is_refused():
     with pytest.raises(RuntimeError, match="loss_scale would go unused"):
         gs.SGD([w], loss_scale=128).step()
     assert w.item() == 0
+
+
+def test_a_buffer_that_autograd_writes_again_is_counted_right():
+    w, buffer = vector(0.0), torch.zeros(1)
+    w.register_hook(lambda gradient: buffer.copy_(gradient))
+    opt = gs.SGD([w], lr=1)
+    for factor in 1, 3:
+        opt.backward(factor * w.sum())
+    opt.step()
+    assert w.item() == -2

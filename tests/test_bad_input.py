@@ -113,3 +113,14 @@ def test_a_step_needs_counted_examples():
         opt.step()
     opt.minimize(w.sum())
     assert w.item() == -2
+
+
+def test_a_refused_minimize_keeps_no_gradient():
+    w = vector(0.0)
+    opt = gs.Adam([w])
+    opt.minimize(w.sum())
+    w.data = torch.zeros(1, 1)
+    with pytest.raises(RuntimeError, match="shape"):
+        opt.minimize(100 * w.sum())
+    opt.state.clear()
+    assert opt.minimize(w.sum()).grad_norm == 1

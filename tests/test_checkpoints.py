@@ -194,3 +194,24 @@ def test_a_group_can_join_in_mid_run_and_in_mid_window(backend):
     opt.minimize(model["a"].sum() + model["b"].sum())
     assert (model["a"].item(), model["b"].item()) == (-2, 4)
     assert snapshot(model, opt)[1]["state"][1]["average"].item() == 6
+
+
+def test_a_state_that_was_saved_and_loaded_during_an_evaluation_trains_on():
+    model = mlp(norm=True)
+    opt = gs.AdamW(model, backend="eager")
+    opt.minimize(loss_of(model, BATCHES[0]))
+    model.double()
+    with torch.inference_mode():
+        opt.load_state_dict(opt.state_dict())
+    assert opt.minimize(loss_of(model, BATCHES[0])).updates == 2
+
+
+def test_a_function_is_not_replaced_by_its_last_value():
+    w = vector(0.0)
+    opt = gs.SGD([w], lr=lambda n: 5, average=lambda n: 0.5)
+    opt.minimize(w.sum())
+    with pytest.raises(ValueError, match="average="):
+        gs.SGD([w]).load_state_dict(opt.state_dict())
+    other = gs.SGD([w], lr=1, average=0.9)
+    other.load_state_dict(opt.state_dict())
+    assert other.param_groups[0]["lr"] == 1

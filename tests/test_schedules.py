@@ -52,3 +52,15 @@ def test_a_function_and_a_scheduler_cannot_both_set_the_rate():
     torch.optim.lr_scheduler.StepLR(opt, 5)
     with pytest.raises(RuntimeError, match="scheduler"):
         opt.minimize(w.sum())
+
+
+def test_a_schedule_outlives_a_copy_of_its_group_and_gives_way_to_a_new_one(backend):
+    w = vector(0.0)
+    opt = gs.SGD([w], lr=lambda n: 2**n, backend=backend)
+    opt.minimize(w.sum())
+    opt.param_groups = [dict(group) for group in opt.param_groups]
+    opt.minimize(w.sum())
+    opt.minimize(w.sum() * torch.nan)
+    opt.param_groups[0]["lr"] = lambda n: 100
+    opt.minimize(w.sum())
+    assert w.item() == -103

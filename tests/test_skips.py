@@ -93,6 +93,9 @@ def test_statistics_go_back_to_those_that_were_loaded_or_moved():
     opt.minimize(loss_of(model, torch.randn(5, 4)))
     model.load_state_dict(trained.state_dict())
     model.double()
+    opt.apply({"0.bias": torch.zeros(8)})
+    for buffer in model.buffers():
+        buffer.data = buffer.data.clone()
     opt.minimize(loss_of(model, poisoned()))
     assert_identical(statistics(model), statistics(trained.double()))
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import gradstep as gs
+from gradstep.kernels.table import Table
 
 LAYOUTS = {
     "0-d": lambda: torch.randn(()),
@@ -154,12 +155,13 @@ def test_state_follows_a_change_of_dtype(backend):
         (lambda w, state: w.untyped_storage().resize_(0), "no storage"),
         (lambda w, state: state["exp_avg"].untyped_storage().resize_(8), "with storage"),
         (lambda w, state: w.grad.untyped_storage().resize_(0), "freed"),
+        (lambda w, state: w.grad.untyped_storage().resize_(400), "freed"),
         (lambda w, state: setattr(w.grad, "data", torch.ones(2)), "gradient of 0 has shape"),
     ],
 )
 def test_memory_that_no_longer_fits_is_refused(change, message, backend):
     w = nn.Parameter(torch.ones(100))
-    opt, w.grad = gs.AdamW([w], backend=backend), torch.ones(100)
+    opt, w.grad = gs.AdamW([w], backend=backend), torch.ones(200)[100:]
     opt.step()
     opt.step()
     change(w, opt.state[w])
@@ -183,6 +185,43 @@ def test_a_replaced_parameter_raises(replace):
     replace(model)
     with pytest.raises(RuntimeError, match="was replaced"):
         opt.minimize(loss_of(model, x))
+
+
+def test_a_step_count_that_was_moved_goes_on_counting():
+    w = vector(0.0)
+    opt = gs.Adam([w])
+    for _ in range(3):
+        opt.minimize(w.sum())
+        opt.state[w]["step"].data = opt.state[w]["step"].data.clone()
+    assert opt.state[w]["step"] == 3
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_lazy_and_sparse_parameters_that_get_no_gradient_are_passed_over():
+    model = nn.ModuleList([nn.LazyLinear(2), nn.LazyLinear(2)])
+    model.table = nn.Parameter(torch.eye(2).to_sparse_csr(), requires_grad=False)
+    opt = gs.AdamW(model, average=0.5)
+    for i, layer in enumerate(model):
+        report = opt.minimize(layer(torch.ones(3)).sum())
+        assert list(report.tensors) == [f"{i}.weight", f"{i}.bias"]
+
+
+@pytest.mark.parametrize("interrupted", ["measure", "update"])
+def test_an_interrupt_neither_loses_a_gradient_nor_applies_it_twice(interrupted, monkeypatch):
+    w, run = vector(0.0), getattr(Table, interrupted)
+
+    def interrupt(*arguments):
+        run(*arguments)
+        raise KeyboardInterrupt
+
+    opt = gs.SGD([w], lr=1, momentum=0.5)
+    opt.minimize(w.sum())
+    opt.backward(w.sum())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Table, interrupted, interrupt)
+        opt.step()
+    opt.step()
+    assert (w.item(), opt.updates, opt.state[w]["step"]) == (-2.5, 2, 2)
 
 
 def test_a_dropped_optimizer_frees_its_state_at_once():

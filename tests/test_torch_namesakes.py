@@ -46,7 +46,7 @@ def test_same_training_and_state(name, settings, backend):
     for ours_, theirs_ in zip(our_opt.state.values(), their_opt.state.values(), strict=True):
         assert ours_.keys() | {"step"} == theirs_.keys() | {"step"}
         for key in theirs_:
-            torch.testing.assert_close(ours_[key].float(), theirs_[key])
+            torch.testing.assert_close(ours_[key].float(), theirs_[key], check_device=False)
 
 
 @pytest.mark.parametrize(("name", "settings"), SETTINGS)

@@ -149,7 +149,7 @@ def test_a_model_on_several_devices_has_one_norm_and_one_skip():
     weights = [nn.Parameter(torch.zeros(1, device=device)) for device in ("cpu", "cuda:0", last)]
     opt = gs.SGD(weights, lr=3, clip_norm=1)
     for bad in range(3):
-        gradients = {str(i): torch.tensor([math.nan if i == bad else 1]) for i in range(3)}
+        gradients = {str(i): torch.tensor([math.nan if i == bad else 1.0]) for i in range(3)}
         assert not opt.apply(gradients).applied
     assert opt.apply({str(i): torch.tensor([g]) for i, g in enumerate([1.0, 2, 2])}).grad_norm == 3
     assert [w.item() for w in weights] == pytest.approx([-1, -2, -2])

@@ -1,12 +1,13 @@
 """The calls into autograd, under a loss scale."""
 
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, repeat
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedParameter, is_lazy
 
 from gradstep.kernels.element import working_dtype
 from gradstep.roster import Roster
@@ -14,7 +15,7 @@ from gradstep.roster import Roster
 _requires_grad = attrgetter("requires_grad")
 
 
-def evaluate(loss: Any) -> Tensor:
+def evaluate(loss: Any) -> Any:
     """The loss that `minimize` was given, in whichever form."""
     if callable(loss):
         with torch.enable_grad():
@@ -23,7 +24,7 @@ def evaluate(loss: Any) -> Tensor:
         if len(loss) != 1:
             raise ValueError(f"got a list of {len(loss)} losses for one model: add them up")
         (loss,) = loss
-    return check_loss(loss)
+    return loss
 
 
 def check_loss(loss: Any) -> Tensor:
@@ -47,6 +48,8 @@ def scaled(x: Tensor, scale: float | None) -> Tensor:
 def differentiate(loss: Tensor, roster: Roster, retain_graph: bool) -> list[Tensor | None]:
     """The gradient of each parameter, or None where it is frozen or not reached."""
     trainable = list(map(_requires_grad, roster.parameters))
+    if any(map(issubclass, set(map(type, roster.parameters)), repeat(UninitializedParameter))):
+        trainable = [p.requires_grad and not is_lazy(p) for p in roster.parameters]
     found: Sequence[Tensor | None] = ()
     if loss.requires_grad and any(trainable):
         inputs = tuple(compress(roster.parameters, trainable))

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gradstep import sharded, state
 from gradstep.aliases import Group
-from gradstep.gradients import Gradients, Source
+from gradstep.gradients import Gradients
 from gradstep.kernels.element import HALF
 from gradstep.ranges import CLIP_NORM, FRACTION, NOT_NEGATIVE, POSITIVE
 from gradstep.report import Report
@@ -33,7 +33,7 @@ FORMAT = 1
 
 _COUNTS = ("updates", "skips", "skips_in_a_row", "good_steps", "bad_steps")
 _FIELDS = {"format_version", "rule", "entries", "clip_norm", "average", "loss_scale", "kept"}
-_FIELDS |= set(_COUNTS)
+_FIELDS |= {"functions", "privacy", *_COUNTS}
 _NOT_SETTINGS = {"params", "param_names", KEY, "foreach", "fused", "capturable", "differentiable"}
 _ABSENT_IN_OLDER_TORCH = {"maximize", "decoupled_weight_decay"}
 
@@ -60,6 +60,7 @@ def save(optimizer: Optimizer) -> dict[str, Any]:
         "bad_steps": scaler.bad_steps,
         "clip_norm": _number(optimizer.clip_norm),
         "average": _number(optimizer.average),
+        "privacy": None,
         "kept": kept and (kept.unit, kept.examples, kept.loss_scale),
     }
     groups, start = [], 0
@@ -77,12 +78,15 @@ def save(optimizer: Optimizer) -> dict[str, Any]:
             saved["param_names"] = names
         # What each parameter had, so that a loss shows.
         saved[KEY] = run | {"entries": [_listing(entries[i]) for i in indices]}
+        functions = {"lr": hyperparameters.schedule, "average": optimizer.average}
+        saved[KEY]["functions"] = [name for name, value in functions.items() if callable(value)]
         groups.append(saved)
     return {"state": {i: entry for i, entry in enumerate(entries) if entry}, "param_groups": groups}
 
 
 def load(optimizer: Optimizer, saved: Any) -> None:
     roster = optimizer._roster
+    optimizer._settings.follow(optimizer.param_groups)
     saved_state, saved_groups = _check_outline(saved)
     run = _read_run(saved_groups, optimizer)
     entries: list[Entry] = []
@@ -105,11 +109,7 @@ def load(optimizer: Optimizer, saved: Any) -> None:
         run = (
             dict.fromkeys(_FIELDS) | dict.fromkeys(_COUNTS, 0) | {"updates": max(steps, default=0)}
         )
-    if (
-        optimizer.average is None
-        and run["average"] is None
-        and any("average" in e for e in entries)
-    ):
+    if optimizer.average is None and "average" in (run["functions"] or ()):
         raise ValueError(
             "the state holds a Polyak average whose decay was a function, which is not saved: "
             "pass it to the optimizer as average= again"
@@ -125,10 +125,8 @@ def _commit(
     groups = optimizer._settings.follow(optimizer.param_groups)
     for hyperparameters, values in zip(groups, settings, strict=True):
         hyperparameters.restore(values)
-    optimizer._source = Source()
     gradients = [entry.pop("gradient", None) for entry in entries]
-    if run["kept"] is not None:
-        optimizer._source.keep(Gradients(parameters, gradients, *run["kept"]), optimizer._roster)
+    optimizer._source.restart(run["kept"] and Gradients(parameters, gradients, *run["kept"]))
     masters = state.other_masters(optimizer.state)
     for parameter, entry in zip(parameters, entries, strict=True):
         if "master" in entry and parameter in masters:
@@ -189,6 +187,8 @@ def _read_run(groups: Sequence[Group], optimizer: Optimizer) -> dict[str, Any] |
             raise ValueError(f"the state is incomplete: {min(missing)!r} is missing")
         if version != FORMAT:
             raise ValueError(f"the state is damaged: its format version is {version!r}")
+        if not isinstance(run["functions"], list):
+            raise ValueError(f"the state is damaged: functions is {run['functions']!r}")
         if not isinstance(run["entries"], list) or len(run["entries"]) != len(group["params"]):
             raise ValueError("the state is damaged: a group's 'params' and 'entries' disagree")
     run = dict(groups[0][KEY])
@@ -271,6 +271,8 @@ def _read_settings(saved: Group, group: Group, optimizer: Optimizer, ours: bool)
     decoupled = group.get("decoupled_weight_decay")
     if not ours and settings.get("decoupled_weight_decay", decoupled) != decoupled:
         raise ValueError("the state is of another rule: its decoupled_weight_decay differs")
+    if ours and "lr" in saved[KEY]["functions"] and optimizer._settings.is_constant_rate(group):
+        del settings["lr"]  # one value of a schedule is no rate to keep for ever
     settings = {key: group[key] for key in optimizer.defaults} | settings
     optimizer._settings.check(settings, optimizer.initial_state)
     return settings

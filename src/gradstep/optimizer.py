@@ -15,18 +15,19 @@ from torch.autograd.graph import increment_version
 
 from gradstep import autograd, averaging, checkpoint, graph, interop, wrappers
 from gradstep.aliases import Group, Loss, Schedule
-from gradstep.gradients import Gradients, Source
+from gradstep.gradients import Gradients
 from gradstep.kernels import backends
 from gradstep.kernels.element import Rule
 from gradstep.kernels.table import Table
 from gradstep.progress import Progress
-from gradstep.ranges import NOT_NEGATIVE, Range
+from gradstep.ranges import Range
 from gradstep.report import Report
 from gradstep.roster import Roster
 from gradstep.running_statistics import StatisticsGuard
 from gradstep.scaling import LossScale, Scaler
 from gradstep.selection import as_groups
 from gradstep.settings import Reading, Settings
+from gradstep.source import Source
 from gradstep.state import Entries, State, register
 from gradstep.summaries import TensorBoard
 
@@ -77,12 +78,12 @@ class Optimizer(torch.optim.Optimizer):
         self._backend = backend
         self._roster = Roster()
         self._settings = Settings(self._rule, self.ranges)
-        self._source = Source()
         self._scaler = Scaler(loss_scale)
+        self._source = Source(self._roster, self._scaler.explicit)
         self._state = State(self._rule, backend)
         self._progress = Progress(max_skips)
         self._guard = StatisticsGuard(())
-        self._unsettled: tuple[Report, list[float], bool] | None = None
+        self._unsettled: tuple[Report, list[float], float | None] | None = None
         self.report = Report((0, 0))
         super().__init__(as_groups(params), defaults)
         if not self._roster.parameters:
@@ -108,59 +109,69 @@ class Optimizer(torch.optim.Optimizer):
 
     # The step
 
-    def _update(self, found: Gradients | None, adapts_scale: bool) -> bool:
-        """Returns whether there was a gradient to apply."""
-        roster, progress = self._roster, self._progress
+    @interop.step_method
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Applies what `backward` kept or, if this optimizer never used `backward`, `.grad`."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._begin("step")
+        if not self._entries and interop.is_probe(self):
+            self._allocate()
+        else:
+            self._update(self._settings.read(self, self._progress.updates), self._source.take())
+        return loss
+
+    def _update(self, reading: Reading, found: Gradients | None) -> None:
+        roster, counts = self._roster, (self._progress.updates, self._progress.skips)
         present = [] if found is None else [g is not None for g in found.tensors]
         if found is None or True not in present:
-            self.report = Report((progress.updates, progress.skips))
-            return False
+            self.report = Report(counts)
+            return
         unscale = found.unscale()
-        reading = self._settings.read(self, progress.updates)
         try:
             table = self._table(reading, present)
             table.set_scalars(reading.scalars, unscale)
-            table.gradients.fill(self._state.local_gradients(found.tensors), present)
+            table.gradients.fill(self._state.local_gradients(found.tensors), present, found.lent)
             self._state.count_step()
             measurement = table.measure()  # pass 1
-            table.update(measurement)  # pass 2
-        except Exception:
+        except BaseException:
             self._state.take_back(self._entries)
             raise
-        table.gradients.clear()
-        self._source.kept = None
+
+        # From here the step counts, so that an interrupt cannot make its gradient apply twice.
+        self._source.spend()
+        rows = roster.names, self._state.sizes, present
+        self.report = Report(counts, found.loss_scale or 1.0, measurement, unscale, rows)
+        self._unsettled = self.report, self._settings.show(reading.rates), found.loss_scale
         # Kernels write behind autograd's back, so graphs and casts of the old weights must go.
         increment_version(compress(roster.parameters, present))
         torch.clear_autocast_cache()
+        table.update(measurement)  # pass 2
+
         if self._guard.records:
             self._guard.protect()
-
-        counts, rows = (
-            (progress.updates, progress.skips),
-            (roster.names, self._state.sizes, present),
-        )
-        self.report = Report(counts, found.loss_scale or 1.0, measurement, unscale, rows)
-        self._unsettled = self.report, self._settings.show(reading.rates), adapts_scale
-        if self._summaries and self._summaries.is_due(progress.updates + 1):
+        if self._summaries and self._summaries.is_due(counts[0] + 1):
             self._summaries.write(self._prefix, self.report, reading.rates, found, roster)
         if measurement.ready:
             self._settle()
-        return True
 
     def _settle(self) -> None:
         """Books the last step. On a GPU that is put off until the next one needs the outcome."""
         if self._unsettled is None:
             return
-        (report, earlier_rates, adapts_scale), self._unsettled = self._unsettled, None
+        report, earlier_rates, loss_scale = self._unsettled
         applied = report.applied
-        if adapts_scale:
+        self._unsettled = None
+        if loss_scale is not None:
             self._scaler.adapt(applied)
         if applied:
             self._state.confirm()
             self._progress.count_update()
         else:
             self._state.take_back(self._entries)
-            self._settings.show(earlier_rates)
+            self._settings.unshow(earlier_rates)
             self._progress.count_skip(report)
 
     def _begin(self, action: str) -> None:
@@ -171,27 +182,7 @@ class Optimizer(torch.optim.Optimizer):
         if averaging.open_swaps:
             averaging.refuse_while_swapped(self._roster, action)
 
-    # Ways to step
-
-    @interop.step_method
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Applies what `backward` kept or, if this optimizer never used `backward`, `.grad`."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._begin("step")
-        source = self._source
-        if source.supplied is not None:
-            self._update(source.supplied, source.supplied.loss_scale is not None)
-        elif not self._entries and interop.is_probe(self):
-            self._allocate()
-        elif source.way == "backward":
-            kept = source.take_kept(self._roster)
-            self._update(kept, kept is not None and kept.loss_scale is not None)
-        elif self._update(source.read_grad(self._roster, self._scaler.explicit), False):
-            source.way = "grad"
-        return loss
+    # The other ways to step
 
     @interop.untraced
     def backward(
@@ -202,7 +193,7 @@ class Optimizer(torch.optim.Optimizer):
         The next step uses sum(weight * gradient) / sum(weight). With `count=False` the loss is a
         further term for examples that another call has counted.
         """
-        self._source.keep(self._differentiate(loss, weight, count, retain_graph), self._roster)
+        self._source.keep(self._differentiate(loss, weight, count, retain_graph))
 
     def minimize(self, loss: Loss, weight: float = 1) -> Report:
         """`backward`, then `step`. `loss` may be a function that returns it."""
@@ -212,13 +203,13 @@ class Optimizer(torch.optim.Optimizer):
     def gradients(self) -> dict[str, Tensor]:
         """Copies of the kept gradients by name: unscaled, averaged, and in float32 or wider."""
         self._roster.follow(self.param_groups)
-        return self._source.by_name(self._roster)
+        return self._source.by_name()
 
     @interop.untraced
     def apply(self, gradients: Mapping[str, Tensor | None]) -> Report:
         """Steps on these true gradients, by name, in the place of the kept ones."""
         self._begin("step")
-        with self._source.supplying(gradients, self._roster, self._scaler.for_graph(False)):
+        with self._source.supplying(gradients, self._scaler.for_graph(False)):
             self.step()
         return self.report
 
@@ -241,7 +232,9 @@ class Optimizer(torch.optim.Optimizer):
     @interop.untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears `.grad`, and lets go of what `backward` kept."""
-        self._source.let_go()
+        if not self._source.probed:
+            self._source.let_go()
+        self._source.probed = False
         if not set_to_none:
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
@@ -280,21 +273,10 @@ class Optimizer(torch.optim.Optimizer):
 
     # Their parts
 
-    def _differentiate(
-        self, loss: Tensor, weight: float, count: bool, retain_graph: bool
-    ) -> Gradients | None:
-        roster = self._roster
-        autograd.check_loss(loss)
-        weight = NOT_NEGATIVE.check("weight", weight)
-        self._source.check_backward()
-        roster.follow(self.param_groups)
-        wrappers.refuse_wrapped(roster.parameters, roster.names)
-        if weight == 0:
-            return None
-        scale = self._scale_for([loss])
-        tensors = autograd.differentiate(autograd.scaled(loss, scale), roster, retain_graph)
-        unit = weight / (scale or 1)
-        return Gradients(roster.parameters, tensors, unit, weight if count else 0, scale)
+    def _differentiate(self, loss: Tensor, weight: float, count: bool, retain_graph: bool) -> Any:
+        self._roster.follow(self.param_groups)
+        wrappers.refuse_wrapped(self._roster.parameters, self._roster.names)
+        return self._source.differentiate(loss, weight, count, retain_graph, self._scale_for)
 
     def _scale_for(self, outputs: list[Tensor]) -> float | None:
         holds_fp16 = graph.inspect_graph(outputs, find_fp16=self._scaler.automatic)
@@ -364,7 +346,7 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: float = 1) -> dict[Optimi
     """Takes every player's gradient at today's weights, then steps them in the order given."""
     if not isinstance(losses, Mapping) or not all(isinstance(o, Optimizer) for o in losses):
         raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
-    # Whatever can be refused is refused before any player keeps a gradient or moves.
+    # Bad settings and losses are refused before any player keeps a gradient or moves.
     for optimizer in losses:
         optimizer._begin("step")
         optimizer._settings.read(optimizer, optimizer._progress.updates)
@@ -375,8 +357,14 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: float = 1) -> dict[Optimi
             losses, values, range(len(values), 0, -1), strict=True
         )
     ]
-    for optimizer in losses:
-        optimizer._source.keep(found.pop(0), optimizer._roster)
-    for optimizer in losses:
-        optimizer.step()
+    opened = [optimizer._source for optimizer in losses if optimizer._source.is_empty()]
+    try:
+        for optimizer in losses:
+            optimizer._source.keep(found.pop(0))
+        for optimizer in losses:
+            optimizer.step()
+    except BaseException:
+        for source in opened:  # or a second try would count these gradients twice
+            source.let_go()
+        raise
     return {optimizer: optimizer.report for optimizer in losses}

@@ -55,6 +55,7 @@ class _LastFinite:
             if _is_readable(buffer) and buffer.isfinite().all():  # type: ignore[union-attr]
                 self.like(name, buffer).copy_(buffer.detach())  # type: ignore[arg-type,union-attr]
 
+    @torch.inference_mode(False)
     def like(self, name: str, buffer: Tensor) -> Tensor:
         """The remembered value, which follows its buffer to another device or dtype."""
         value = self.values.get(name)
@@ -103,7 +104,7 @@ class StatisticsGuard:
 
     def protect(self) -> None:
         buffers = [record.layer._buffers.get(name) for record, name in self._places]
-        if not same_objects(buffers, self._buffers):
+        if not (same_objects(buffers, self._buffers) and all(map(_Batch.holds, self._batches))):
             kinds = defaultdict(list)
             for (record, name), buffer in zip(self._places, buffers, strict=True):
                 if buffer is not None and _is_readable(buffer):
@@ -123,12 +124,17 @@ class _Batch:
 
     def __init__(self, members: list[tuple[_LastFinite, str, Tensor]]) -> None:
         # Through .data no version counter moves, which would break another player's graph.
-        self._live = [buffer.data for _, _, buffer in members]
+        self._buffers = [buffer for _, _, buffer in members]
+        self._live = [buffer.data for buffer in self._buffers]
+        self._addresses = list(map(Tensor.data_ptr, self._live))
         self._saved = [record.like(name, buffer) for record, name, buffer in members]
         self._sizes = [buffer.numel() for buffer in self._live]
         layers = {record: i for i, (record, _, _) in enumerate(members)}
         owners = torch.tensor([layers[record] for record, _, _ in members])
         self._owners = owners.repeat_interleave(torch.tensor(self._sizes)).to(members[0][2].device)
+
+    def holds(self) -> bool:
+        return list(map(Tensor.data_ptr, self._buffers)) == self._addresses
 
     def protect(self) -> None:
         live = _flatten(self._live)

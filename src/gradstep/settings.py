@@ -80,6 +80,16 @@ class Hyperparameters:
             self.group["lr"] = self._shown_rate = rate
         return before
 
+    def unshow(self, earlier: float) -> None:
+        """After a skip, unless the user has set another rate since."""
+        if self.group["lr"] is self._shown_rate:
+            self.show(earlier)
+
+    def inherit(self, old: "Hyperparameters") -> None:
+        """A copy of a group that takes its place goes on with its schedule."""
+        if self.group["lr"] is old._shown_rate:
+            self.schedule, self._shown_rate = old.schedule, old._shown_rate
+
     def restore(self, saved: Group) -> None:
         """Takes a checkpoint's values. A schedule stays in charge of the rate."""
         self.adopt_schedule()
@@ -133,10 +143,16 @@ class Settings:
     def follow(self, groups: list[Group]) -> list[Hyperparameters]:
         if not same_objects(groups, self._groups):
             known = {id(each.group): each for each in self._known}
-            self._known = [
-                known.get(id(group)) or Hyperparameters(group, self._rule, self._ranges)
-                for group in groups
-            ]
+            earlier, self._known = (
+                self._known,
+                [
+                    known.get(id(group)) or Hyperparameters(group, self._rule, self._ranges)
+                    for group in groups
+                ],
+            )
+            for each, old in zip(self._known, earlier, strict=False):
+                if id(each.group) not in known:
+                    each.inherit(old)
             self._groups, self._last = list(groups), None
         return self._known
 
@@ -161,6 +177,10 @@ class Settings:
         self._last = (seen if steady and _is_constant(tuple(seen)) else [], reading)
         return reading
 
+    def is_constant_rate(self, group: Group) -> bool:
+        known = next(each for each in self._known if each.group is group)
+        return known.schedule is None and not callable(group["lr"])
+
     def read_layouts(self, optimizer: Any) -> Reading:
         """A reading to allocate state by, for which the rates may be anything."""
         known = self.follow(optimizer.param_groups)
@@ -170,6 +190,10 @@ class Settings:
     def show(self, rates: list[float]) -> list[float]:
         """Shows the rates of a step. Returns those that they replace, to put back after a skip."""
         return list(map(Hyperparameters.show, self._known, rates))
+
+    def unshow(self, earlier: list[float]) -> None:
+        for each, rate in zip(self._known, earlier, strict=False):
+            each.unshow(rate)
 
 
 def _nothing(group: Group) -> tuple[()]:

@@ -3,13 +3,13 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradstep.kernels.executor import MAX_ABS, NORM, SUM_ABS
 from gradstep.kernels.measurement import safe_norm
 
 
@@ -57,16 +57,20 @@ def reducer(parameters: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
     if not any(map(is_sharded, parameters)):
         return None
 
+    @cache
+    def selections(device: torch.device) -> list[Tensor]:
+        """Indexing with a list would copy it to a GPU at every step, and wait for that."""
+        return [torch.tensor(indices, device=device) for indices in rows.values()]
+
     def reduce(statistics: Tensor) -> Tensor:
-        for (axis, mesh), indices in rows.items():
-            mine = statistics[indices].to(mesh.device_type)
+        for (axis, mesh), indices in zip(rows, selections(statistics.device), strict=True):
+            mine = statistics.index_select(0, indices).to(mesh.device_type)
             # Gathering, unlike a reduction, gives every rank the same bits and keeps a NaN.
             shards = [torch.empty_like(mine) for _ in range(mesh.size(axis))]
             dist.all_gather(shards, mine, group=mesh.get_group(axis))
-            ranks = torch.stack(shards).to(statistics.device)
-            statistics[indices, NORM] = safe_norm(ranks[..., NORM])
-            statistics[indices, SUM_ABS] = ranks[..., SUM_ABS].sum(0)
-            statistics[indices, MAX_ABS] = ranks[..., MAX_ABS].amax(0)
+            norms, sums, maxima = torch.stack(shards).to(statistics.device).unbind(2)
+            whole = torch.stack([safe_norm(norms), sums.sum(0), maxima.amax(0)], 1)
+            statistics.index_copy_(0, indices, whole)
         return statistics
 
     return reduce

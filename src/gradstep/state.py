@@ -9,6 +9,7 @@ from weakref import WeakSet
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradstep import sharded
 from gradstep.kernels import checks
@@ -48,6 +49,7 @@ def _contents(entries: Entries) -> list[Any]:
     return list(chain.from_iterable(map(dict.values, entries.values())))
 
 
+@torch.inference_mode(False)  # it outlives an evaluation in which it may be loaded
 def new_like(parameter: Tensor) -> Tensor:
     """Uninitialised state, laid out like its parameter."""
     return torch.empty_like(parameter, dtype=working_dtype(parameter.dtype))
@@ -153,6 +155,8 @@ class State:
         for i, (parameter, name, group) in enumerate(
             zip(parameters, roster.names, roster.groups, strict=True)
         ):
+            if not present[i] and (is_lazy(parameter) or parameter.layout is not torch.strided):
+                parameter = torch.empty(0)  # stands in for one that has no memory to walk
             if checks.lost_storage(sharded.local(parameter)) or parameter.is_meta:
                 raise RuntimeError(f"{name} has no storage: it was freed, or is a meta tensor")
             layout = layouts[group]
@@ -169,6 +173,7 @@ class State:
                         self._created.append((parameter, key))
             _conform(entry, ("master", "average", *self._rule.states), parameter, name, masters)
             prepared = parameter.dtype in TRAINABLE and all(entry.get(k) is not None for k in keys)
+            prepared = prepared and parameter is parameters[i]
             if not prepared:
                 self._unprepared.append(i)
             columns = [
@@ -181,12 +186,15 @@ class State:
         table = Table(rows, len(layouts), self._backend, sharded.reducer(parameters))
 
         # Each "step" becomes a view of the table's counts, so that one addition advances all.
+        counts = []
         for parameter, count in zip(parameters, torch.from_numpy(table.inputs.steps), strict=True):
             if "step" in (entry := entries.get(parameter, {})):
                 entry["step"] = count.fill_(float(entry["step"]))
+                counts.append(count)
+        table.watch(counts)
 
         self._parameters, self._reading, self._contents = parameters, reading, _contents(entries)
-        self.sizes = [parameter.numel() for parameter in parameters]  # of whole tensors, not shards
+        self.sizes = [0 if is_lazy(p) else p.numel() for p in parameters]  # whole, not of shards
         self._sharded = list(filter(sharded.is_sharded, parameters + self._contents))
         self._locals = self._local_tensors()
         self._covers(present)

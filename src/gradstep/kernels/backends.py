@@ -1,7 +1,6 @@
 """Chooses the executor for a tensor. A compiler is imported only when a tensor needs it."""
 
-import os
-import shutil
+import warnings
 from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
@@ -77,6 +76,12 @@ def _is_interpreted() -> bool:
 def _compiler_obstacle(device: torch.device) -> str | None:
     if torch.cuda.get_device_capability(device) < (7, 0):
         return "the GPU is older than Triton supports"
-    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "gcc", "clang"))):
-        return "Triton builds its launcher with a C compiler, and there is none"
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        obstacle = f"Triton, which needs a C compiler and Python's headers, cannot start: {error}"
+        warnings.warn(f"{obstacle}. backend='auto' takes the slower eager one.", stacklevel=2)
+        return obstacle
     return None

@@ -13,8 +13,6 @@ from gradstep.kernels import checks
 from gradstep.kernels.element import HALF
 from gradstep.kernels.executor import AddressReader, Inputs, Row
 
-_NULL = bytes(8)
-
 
 class GradientColumn:
     """Checks each gradient one by one the first time, and in bulk while they keep their layouts."""
@@ -29,10 +27,14 @@ class GradientColumn:
         self._buffer = inputs.gradient_addresses.data.cast("B")
         self._present: list[bool] = []
         self._guard: Any = None
+        self._addresses = b""
         self._odd: list[int] = []  # the rows that needed a copy last time
 
-    def fill(self, gradients: list[Tensor | None], present: list[bool]) -> None:
-        """Gradients are read where they lie. Only one that lies unlike its weight is copied."""
+    def fill(self, gradients: list[Tensor | None], present: list[bool], lent: bool) -> None:
+        """Gradients are read where they lie. Only one that lies unlike its weight is copied.
+
+        Those that are `lent` were in the user's hands, who may have shrunk their storage.
+        """
         if present != self._present:
             self._expect(present)
         elif self._guard is not None:
@@ -40,12 +42,9 @@ class GradientColumn:
             for i in self._odd:
                 taken[i] = self._line_up(i, gradients[i])
             given = taken if self._positions is None else compress(taken, present)
-            if self._guard.check(*given) and self._point_at(taken):
+            if self._guard.check(*given) and self._point_at(taken, lent):
                 return
         self._inspect(gradients)
-
-    def clear(self) -> None:
-        self._inputs.gradients = ()
 
     def _expect(self, present: list[bool]) -> None:
         self._present, self._guard = present, None
@@ -57,16 +56,20 @@ class GradientColumn:
             row.variant.averaged and not here for row, here in zip(self._rows, present, strict=True)
         )
 
-    def _point_at(self, gradients: list[Any]) -> bool:
-        """Returns False if some gradient's storage may have been freed."""
-        inputs = self._inputs
-        if self._positions is None:
-            self._buffer[:] = addresses = self._read_addresses(gradients)
+    def _point_at(self, gradients: list[Any], lent: bool) -> bool:
+        """Returns False if some storage is too small. One that is resized also moves."""
+        inputs, positions = self._inputs, self._positions
+        pointed = gradients if positions is None else list(compress(gradients, self._pointed))
+        addresses = self._read_addresses(pointed)
+        if lent and addresses != self._addresses and not checks.have_storage(pointed):
+            return False
+        if positions is None:
+            self._buffer[:] = addresses
         else:
-            addresses = self._read_addresses(list(compress(gradients, self._pointed)))
-            inputs.gradient_addresses[self._positions] = np.frombuffer(addresses, np.int64)
+            inputs.gradient_addresses[positions] = np.frombuffer(addresses, np.int64)
+        self._addresses = addresses
         inputs.gradients = gradients  # keeps the memory behind the addresses alive
-        return _NULL not in addresses
+        return True
 
     def _inspect(self, gradients: list[Tensor | None]) -> None:
         self._guard, self._odd = None, []
@@ -85,7 +88,7 @@ class GradientColumn:
             seen.add(id(gradient))
             if given[i] is not gradient:
                 self._odd.append(i)
-        self._point_at(taken)
+        self._point_at(taken, lent=False)
         self._guard = checks.guard(list(given.values()))
 
     def _line_up(self, index: int, gradient: Any, dtype: torch.dtype | None = None) -> Tensor:

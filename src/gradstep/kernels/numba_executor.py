@@ -5,6 +5,7 @@ Numba's `prange` would start a second pool, whose idle threads spin against torc
 
 import ctypes
 import math
+import operator
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -53,8 +54,7 @@ class NumbaExecutor(Executor):
         }
         self._whole = self._job(self._chunks)
         self._total = partial(kernels.total_kernel().ctypes, self._whole.ctypes.data)
-        self._measures: dict[bool, list[Launch]] = {}
-        self._updates: dict[tuple[bool, bool], list[Launch]] = {}
+        self._launches: dict[tuple[bool, bool], tuple[list[Launch], list[Launch]]] = {}
 
     @staticmethod
     def address_reader(count: int) -> AddressReader:
@@ -72,32 +72,32 @@ class NumbaExecutor(Executor):
         return read
 
     def measure(self) -> tuple[float, NDArray[np.float64]]:
-        inputs = self.inputs
-        if inputs.widened not in self._measures:
-            self._measures[inputs.widened] = [
-                self._launch(kernels.measure_kernel(inputs.gradient_dtype(variant.dtype)), variant)
-                for variant in self._jobs
-            ]
-        for launch in self._measures[inputs.widened]:
+        key = self.inputs.widened, self.inputs.some_idle
+        if key not in self._launches:
+            self._launches[key] = self._compile()
+        measures, self._updates = self._launches[key]
+        for launch in measures:
             launch()
         return self._total(), self._statistics.copy()
 
     def update(self, norm: float | Tensor) -> None:
         self._norm.value = norm = float(norm)
-        if not math.isfinite(norm):
-            return
-        key = self.inputs.widened, self.inputs.some_idle
-        if key not in self._updates:
-            self._updates[key] = self._compile_updates()
-        for launch in self._updates[key]:
-            launch()
+        if math.isfinite(norm):
+            # No bytecode runs between the launches, so Ctrl-C cannot part them.
+            list(map(operator.call, self._updates))
 
-    def _compile_updates(self) -> list[Launch]:
-        return [
+    def _compile(self) -> tuple[list[Launch], list[Launch]]:
+        """Both passes, so that whatever can fail does so before anything is written."""
+        measures = [
+            self._launch(kernels.measure_kernel(self.inputs.gradient_dtype(variant.dtype)), variant)
+            for variant in self._jobs
+        ]
+        updates = [
             self._launch(kernels.update_kernel(self.program(variant, moves), moves), variant)
             for variant, moves in self.passes()
             if variant in self._jobs
         ]
+        return measures, updates
 
     def _launch(self, kernel: Any, variant: Variant) -> Launch:
         job, work = self._jobs[variant]

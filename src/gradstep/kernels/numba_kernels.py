@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from numba import carray, cfunc, types
 from numba.core.registry import cpu_target
 
-from gradstep.kernels import simd
+from gradstep.kernels import element, executor, simd
 from gradstep.kernels.executor import MAX_ABS, NORM, SUM_ABS
 from gradstep.kernels.simd import call, pointer, sum_span, update_span
 from gradstep.kernels.trace import Program
@@ -30,6 +31,10 @@ JOB = np.dtype(
 
 _WORKER = types.void(types.int64, types.int64, types.voidptr)  # what torch_parallel_for calls
 _RESCALE = 2.0**600
+# Read at import, so that an upgrade under a running process cannot file old code under a new key.
+_SOURCES = [
+    inspect.getsource(module) for module in (sys.modules[__name__], simd, element, executor)
+]
 
 
 def supports(dtype: torch.dtype) -> bool:
@@ -138,8 +143,7 @@ def _compile(function: Callable[..., Any], signature: Any, fingerprint: str) -> 
 
 
 def _fingerprint(text: str) -> str:
-    """Numba itself notices only changes to this file."""
-    return hashlib.sha256(f"{text}{_cpu()}{inspect.getsource(simd)}".encode()).hexdigest()[:24]
+    return hashlib.sha256(f"{text}{_cpu()}{_SOURCES}".encode()).hexdigest()[:24]
 
 
 def _cpu() -> tuple[str, str, str]:

@@ -48,10 +48,15 @@ class Table:
         # Those that only queue work come first, so that a GPU is busy while the others run.
         order = sorted(shares, key=lambda key: key[0] is EagerExecutor or key[1].type == "cpu")
         self._executors = [kind(shares[kind, device], self.inputs) for kind, device in order]
-        reader = (self._executors[0] if self._executors else Executor).address_reader
-        self._read_addresses = reader(len(self._addressable))
+        self._reader = (self._executors[0] if self._executors else Executor).address_reader
+        self.gradients = GradientColumn(rows, self.inputs, self._reader)
+        self.watch([])
+
+    def watch(self, tensors: list[Tensor]) -> None:
+        """Lets `unchanged` see it if one of these plain tensors moves, too."""
+        self._addressable += tensors
+        self._read_addresses = self._reader(len(self._addressable))
         self._addresses = self._read_addresses(self._addressable)
-        self.gradients = GradientColumn(rows, self.inputs, reader)
 
     def unchanged(self) -> bool:
         """Whether every tensor still has the dtype, device, size, strides and address it had."""
@@ -75,8 +80,14 @@ class Table:
 
     def update(self, measurement: Measurement) -> None:
         """Pass 2, which leaves everything as it is if a gradient was not finite."""
-        for executor in self._executors:
-            executor.update(measurement.norm)
+        try:
+            for executor in self._executors:
+                executor.update(measurement.norm)
+        except Exception as error:
+            error.add_note("The step may have been applied in part. Go on from a checkpoint.")
+            raise
+        finally:
+            self.inputs.gradients = ()
 
 
 def _is_flat(row: Row, shared: set[int]) -> bool:

@@ -30,6 +30,7 @@ class TritonExecutor(Executor):
     def measure(self) -> tuple[Tensor, Tensor]:
         layout, width = self._layout, self._width
         with self._on_device():
+            self._refuse_capture()
             self._keep_alive()
             self._uploaded = inputs = self._upload(self.inputs.block)
             partials = layout.new_empty((len(self._owners), 3), dtype=torch.float64)
@@ -86,6 +87,13 @@ class TritonExecutor(Executor):
         if self._device.type == "cpu":
             return torch.tensor(array)
         return torch.from_numpy(array).pin_memory().to(self._device, non_blocking=True)
+
+    def _refuse_capture(self) -> None:
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a step cannot be captured in a CUDA graph: its counts, rates and loss scale live "
+                "on the host, and would stand still. Capture the forward and backward passes only."
+            )
 
     def _keep_alive(self) -> None:
         """Gradients are let go before the kernels run, and may come from another stream's pool."""

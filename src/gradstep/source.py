@@ -1,0 +1,153 @@
+"""Where a step's gradients come from: `backward`, the caller, or `.grad`."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import repeat
+from operator import attrgetter, is_not
+from typing import Any
+
+from torch import Tensor
+
+from gradstep import autograd
+from gradstep.gradients import Gradients
+from gradstep.ranges import NOT_NEGATIVE
+from gradstep.roster import Roster
+
+ScaleFor = Callable[[list[Tensor]], float | None]
+
+_grad = attrgetter("grad")
+_MIXED = (
+    "this optimizer {}, and cannot mix that with {}: one of the gradients would be dropped. "
+    "Use one way throughout. If the .grad is another optimizer's, clear it with zero_grad()."
+)
+
+
+class Source:
+    """Holds an optimizer to one way of getting gradients, so that none is dropped in silence.
+
+    These methods are all that the step knows of gradients. Privacy plugs in by overriding them.
+    """
+
+    def __init__(self, roster: Roster, must_scale: bool) -> None:
+        self.roster, self._must_scale = roster, must_scale
+        self.kept: Gradients | None = None
+        self.supplied: Gradients | None = None  # during `apply`
+        self.probed = False  # whether the next `zero_grad` is the end of a probe
+        self._way: str | None = None  # "backward" or "grad", once one was used
+        self._grad_was_clear = True  # when the kept window opened
+
+    def differentiate(
+        self, loss: Any, weight: float, count: bool, retain_graph: bool, scale_for: ScaleFor
+    ) -> Any:
+        """Returns what `keep` takes. Until then, the next step is as it was."""
+        autograd.check_loss(loss)
+        weight = NOT_NEGATIVE.check("weight", weight)
+        if self._way == "grad":
+            raise RuntimeError(_MIXED.format("has stepped from .grad", "opt.backward"))
+        if weight == 0:
+            return None
+        scale, roster = scale_for([loss]), self.roster
+        if self.kept is not None:
+            self.kept.own()
+        tensors = autograd.differentiate(autograd.scaled(loss, scale), roster, retain_graph)
+        unit = weight / (scale or 1)
+        return Gradients(roster.parameters, tensors, unit, weight if count else 0, scale)
+
+    def keep(self, new: Any) -> None:
+        self._way = "backward"
+        if new is None:
+            return
+        if self.kept is not None:
+            return self.kept.add(new)
+        self._grad_was_clear = not self.any_grad()
+        if not self._grad_was_clear:
+            warnings.warn(
+                "some parameters hold a .grad, which opt.backward neither reads nor changes. "
+                "That is right if another optimizer owns it. If it is meant for this one, pass "
+                "its loss to opt.backward too.",
+                stacklevel=4,
+            )
+        self.kept = new
+
+    def take(self) -> Gradients | None:
+        """What a step is to apply. It stays ours until `spend`."""
+        if self.supplied is not None:
+            return self.supplied
+        if self._way == "backward":
+            if (self.kept is None or self._grad_was_clear) and self.any_grad():
+                raise RuntimeError(_MIXED.format("uses opt.backward", "loss.backward() and .grad"))
+        elif self._must_scale and self.any_grad():
+            raise RuntimeError(
+                "loss_scale would go unused, because loss.backward() left the gradients in .grad. "
+                "Use opt.backward(loss) or opt.minimize(loss), or leave loss_scale out."
+            )
+        return self._current()
+
+    def spend(self) -> None:
+        self.kept = None
+        if self._way is None and self.supplied is None:
+            self._way = "grad"
+
+    def is_empty(self) -> bool:
+        return self.kept is None
+
+    def let_go(self) -> None:
+        self.kept = None
+
+    def restart(self, kept: Gradients | None) -> None:
+        """After a checkpoint was loaded, either way is open again."""
+        self.let_go()
+        self._way = None
+        if kept is not None:
+            self.keep(kept)
+
+    @contextmanager
+    def supplying(
+        self, given: Mapping[str, Tensor | None], loss_scale: float | None
+    ) -> Iterator[None]:
+        """They stand for the kept gradients, so an overflow in them still moves the loss scale."""
+        tensors = _from_caller(given, self.roster)
+        if self.kept is not None:
+            loss_scale = self.kept.loss_scale
+        self.supplied = Gradients(self.roster.parameters, tensors, loss_scale=loss_scale, lent=True)
+        try:
+            yield
+            self.kept = None
+        finally:
+            self.supplied = None
+
+    def by_name(self) -> dict[str, Tensor]:
+        if (found := self._current()) is None:
+            return {}
+        unscale, copies = found.unscale(), zip(self.roster.names, found.copies(), strict=True)
+        return {name: copy.mul_(unscale) for name, copy in copies if copy is not None}
+
+    def any_grad(self) -> bool:
+        return any(map(is_not, map(_grad, self.roster.parameters), repeat(None)))
+
+    def _current(self) -> Gradients | None:
+        parameters = self.roster.parameters
+        if self._way != "backward":
+            return Gradients(parameters, list(map(_grad, parameters)), lent=True)
+        if self.kept is not None:
+            self.kept.align(parameters)
+        return self.kept
+
+
+def _from_caller(given: Mapping[str, Tensor | None], roster: Roster) -> list[Tensor | None]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"apply takes a dict of gradients by name, not a {type(given).__name__}")
+    if unknown := given.keys() - set(roster.names):
+        raise ValueError(
+            f"apply got a gradient for {min(map(repr, unknown))}, which is no parameter of this "
+            f"optimizer. Its names are like {roster.names[0]!r}."
+        )
+    for name, gradient in given.items():
+        if gradient is not None and not (
+            isinstance(gradient, Tensor) and gradient.is_floating_point()
+        ):
+            kind = gradient.dtype if isinstance(gradient, Tensor) else type(gradient).__name__
+            raise TypeError(f"the gradient of {name} must be a floating-point tensor, not {kind}")
+    pairs = zip(roster.names, roster.parameters, strict=True)
+    return [given.get(name) if parameter.requires_grad else None for name, parameter in pairs]
