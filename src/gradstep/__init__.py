@@ -1,7 +1,8 @@
 """Everything between the loss and the new weights, as one fused step."""
 
-from gradstep import ops, schedules
+from gradstep import ops, privacy, schedules
 from gradstep.optimizer import Optimizer, minimize
+from gradstep.privacy import Privacy
 from gradstep.report import Report, TensorReport
 from gradstep.rules import optimizer
 from gradstep.rules.adagrad import Adagrad
@@ -28,6 +29,7 @@ __all__ = [
     "Lion",
     "MaxProp",
     "Optimizer",
+    "Privacy",
     "RMSprop",
     "Report",
     "Selection",
@@ -39,6 +41,7 @@ __all__ = [
     "minimize",
     "ops",
     "optimizer",
+    "privacy",
     "schedules",
     "select",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import compress, repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -55,16 +55,19 @@ def differentiate(loss: Tensor, roster: Roster, retain_graph: bool) -> list[Tens
         inputs = tuple(compress(roster.parameters, trainable))
         found = torch.autograd.grad(loss, inputs, retain_graph=retain_graph, allow_unused=True)
     if all(gradient is None for gradient in found):
-        roster.check_still_in_model()
-        cause = "was it detached, or computed under no_grad or from another model"
-        raise ValueError(
-            "the loss reaches none of this optimizer's parameters: "
-            + (f"{cause}?" if any(trainable) else "all of them are frozen")
-        )
+        refuse_unreached(roster)
     if len(found) == len(trainable):
         return list(found)
     remaining = iter(found)
     return [next(remaining) if wanted else None for wanted in trainable]
+
+
+def refuse_unreached(roster: Roster) -> NoReturn:
+    roster.check_still_in_model()
+    cause = "was it detached, or computed under no_grad or from another model?"
+    if not any(map(_requires_grad, roster.parameters)):
+        cause = "all of them are frozen"
+    raise ValueError(f"the loss reaches none of this optimizer's parameters: {cause}")
 
 
 def of_inputs(outputs: list[Tensor], inputs: Any, scale: float | None) -> tuple[Tensor, ...]:

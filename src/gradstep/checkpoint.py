@@ -60,7 +60,7 @@ def save(optimizer: Optimizer) -> dict[str, Any]:
         "bad_steps": scaler.bad_steps,
         "clip_norm": _number(optimizer.clip_norm),
         "average": _number(optimizer.average),
-        "privacy": None,
+        "privacy": optimizer._source.save(),
         "kept": kept and (kept.unit, kept.examples, kept.loss_scale),
     }
     groups, start = [], 0
@@ -114,6 +114,7 @@ def load(optimizer: Optimizer, saved: Any) -> None:
             "the state holds a Polyak average whose decay was a function, which is not saved: "
             "pass it to the optimizer as average= again"
         )
+    optimizer._source.check_saved(run["privacy"], has_gradients=run["kept"] is not None)
     _commit(optimizer, run, settings, entries)
 
 
@@ -126,7 +127,9 @@ def _commit(
     for hyperparameters, values in zip(groups, settings, strict=True):
         hyperparameters.restore(values)
     gradients = [entry.pop("gradient", None) for entry in entries]
-    optimizer._source.restart(run["kept"] and Gradients(parameters, gradients, *run["kept"]))
+    optimizer._source.restart(
+        run["kept"] and Gradients(parameters, gradients, *run["kept"]), run["privacy"]
+    )
     masters = state.other_masters(optimizer.state)
     for parameter, entry in zip(parameters, entries, strict=True):
         if "master" in entry and parameter in masters:

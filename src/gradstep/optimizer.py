@@ -25,9 +25,9 @@ from gradstep.report import Report
 from gradstep.roster import Roster
 from gradstep.running_statistics import StatisticsGuard
 from gradstep.scaling import LossScale, Scaler
-from gradstep.selection import as_groups
+from gradstep.selection import as_groups, unpack
 from gradstep.settings import Reading, Settings
-from gradstep.source import Source
+from gradstep.source import Plugin, Source
 from gradstep.state import Entries, State, register
 from gradstep.summaries import TensorBoard
 
@@ -43,6 +43,7 @@ class Optimizer(torch.optim.Optimizer):
             holds fp16, and none otherwise.
         average: The decay of the Polyak average, or a function of the number of updates.
         summaries: A `gs.TensorBoard`.
+        privacy: A `gs.Privacy`. Then `backward` takes one loss for each example.
         backend: "auto", "numba", "triton" or "eager".
         max_skips: So many skipped steps in a row raise.
         foreach, fused, capturable: Accepted for torch's sake, and without effect.
@@ -60,6 +61,7 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: LossScale = "auto",
         average: float | Schedule | None = None,
         summaries: TensorBoard | None = None,
+        privacy: Plugin | None = None,
         backend: str = "auto",
         max_skips: int = 100,
         foreach: bool | None = None,
@@ -73,13 +75,17 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("differentiable=True: autograd cannot see through a fused step")
         if not isinstance(summaries, TensorBoard | None):
             raise TypeError(f"summaries must be a gs.TensorBoard or None, not {summaries!r}")
+        if privacy is not None and not isinstance(privacy, Plugin):
+            raise TypeError(f"privacy must be a gs.Privacy or None, not {privacy!r}")
         self.clip_norm, self.average = clip_norm, average
         self._rule = Rule.read(type(self).rule, defaults)
         self._backend = backend
         self._roster = Roster()
         self._settings = Settings(self._rule, self.ranges)
-        self._scaler = Scaler(loss_scale)
-        self._source = Source(self._roster, self._scaler.explicit)
+        self._scaler = Scaler(loss_scale, private=privacy is not None)
+        self._source = (
+            privacy.source(self._roster) if privacy else Source(self._roster, self._scaler.explicit)
+        )
         self._state = State(self._rule, backend)
         self._progress = Progress(max_skips)
         self._guard = StatisticsGuard(())
@@ -89,6 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         if not self._roster.parameters:
             raise ValueError("the optimizer got an empty selection of parameters")
         self._settings.read(self, 0)
+        self._source.complete()
         self._summaries = summaries
         self._prefix = summaries.new_prefix() if summaries else ""
         register(self)
@@ -267,6 +274,10 @@ class Optimizer(torch.optim.Optimizer):
         return self._progress.updates
 
     @property
+    def privacy(self) -> Plugin | None:
+        return self._source.privacy
+
+    @property
     def backend(self) -> str:
         devices = (parameter.device for group in self.param_groups for parameter in group["params"])
         return backends.name_in_use(self._backend, devices)
@@ -305,8 +316,10 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"{min(misplaced)} belongs to the whole optimizer, not to a group")
         self._settle()
         # torch.distributed.checkpoint restores only the keys that a live group has.
-        group = self.defaults | param_group | {checkpoint.KEY: checkpoint.FORMAT}
+        group: Group = self.defaults | param_group | {checkpoint.KEY: checkpoint.FORMAT}
         self._settings.check(group, self.initial_state)
+        group["params"] = list(unpack(group["params"]))
+        self._source.admit(group["params"])
         self._roster.admit(group, self.param_groups, self._backend)
         self.param_groups.append(group)
         self._settings.follow(self.param_groups)[-1].adopt_schedule()

@@ -10,7 +10,7 @@ from gradstep.aliases import Group
 from gradstep.kernels import backends
 from gradstep.kernels.element import TRAINABLE
 from gradstep.links import Links, same_objects
-from gradstep.selection import Selection, named_parameters, unpack
+from gradstep.selection import Selection, named_parameters
 
 
 class Roster:
@@ -30,8 +30,8 @@ class Roster:
         return list(dict.fromkeys(x for selection in self.selections for x in selection.layers))
 
     def admit(self, group: Group, groups: list[Group], backend: str) -> None:
-        """Turns the `params` of a group that is about to join `groups` into a plain list."""
-        items = list(unpack(group["params"]))
+        """Turns the unpacked `params` of a group that is about to join into a plain list."""
+        items = group["params"]
         selections = [item for item in items if isinstance(item, Selection)]
         named: dict[Tensor, str | None] = {}
         for item in items:

@@ -39,16 +39,25 @@ class DynamicScale:
 
 LossScale = float | DynamicScale | Literal["auto"] | None
 
+# Example losses are summed, not averaged, so their gradients start out larger by the batch size.
+_PRIVATE_SCALE = 128.0
+
 
 class Scaler:
     """One optimizer's loss scale."""
 
-    def __init__(self, option: LossScale) -> None:
+    def __init__(self, option: LossScale, private: bool) -> None:
         if isinstance(option, DynamicScale) and not option.enabled:
             option = None
         self.automatic = isinstance(option, str) and option == "auto"
         self.explicit = option is not None and not self.automatic
-        self.policy = DynamicScale() if self.automatic else None
+        if private and isinstance(option, DynamicScale):
+            raise ValueError(
+                "a dynamic loss scale depends on the data, so privacy needs a fixed one"
+            )
+        if private and self.automatic:
+            option = _PRIVATE_SCALE
+        self.policy = DynamicScale() if self.automatic and not private else None
         if isinstance(option, DynamicScale):
             self.policy = option
         if self.policy is not None:

@@ -1,11 +1,11 @@
 """Where a step's gradients come from: `backward`, the caller, or `.grad`."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import repeat
 from operator import attrgetter, is_not
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -23,6 +23,13 @@ _MIXED = (
 )
 
 
+@runtime_checkable
+class Plugin(Protocol):
+    """What `privacy=` takes."""
+
+    def source(self, roster: Roster) -> "Source": ...
+
+
 class Source:
     """Holds an optimizer to one way of getting gradients, so that none is dropped in silence.
 
@@ -31,11 +38,18 @@ class Source:
 
     def __init__(self, roster: Roster, must_scale: bool) -> None:
         self.roster, self._must_scale = roster, must_scale
+        self.privacy: Plugin | None = None
         self.kept: Gradients | None = None
         self.supplied: Gradients | None = None  # during `apply`
         self.probed = False  # whether the next `zero_grad` is the end of a probe
         self._way: str | None = None  # "backward" or "grad", once one was used
         self._grad_was_clear = True  # when the kept window opened
+
+    def admit(self, items: Sequence[object]) -> None:
+        """Sees the selections and parameters of a group before it joins."""
+
+    def complete(self) -> None:
+        """Called once the constructor's groups have all joined."""
 
     def differentiate(
         self, loss: Any, weight: float, count: bool, retain_graph: bool, scale_for: ScaleFor
@@ -95,7 +109,18 @@ class Source:
     def let_go(self) -> None:
         self.kept = None
 
-    def restart(self, kept: Gradients | None) -> None:
+    def save(self) -> str | None:
+        """The privacy ledger."""
+        return None
+
+    def check_saved(self, ledger: str | None, has_gradients: bool) -> None:
+        if ledger is not None:
+            raise ValueError(
+                "the state was saved by a private optimizer, and its ledger would be lost: pass "
+                "privacy= to this one too"
+            )
+
+    def restart(self, kept: Gradients | None, ledger: str | None) -> None:
         """After a checkpoint was loaded, either way is open again."""
         self.let_go()
         self._way = None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradstep import sharded
+from gradstep.extras import require
 from gradstep.gradients import Gradients
 from gradstep.ranges import check_count
 from gradstep.report import Report
@@ -43,7 +44,9 @@ class TensorBoard:
         self._folder: str | None = None
         if isinstance(folder_or_writer, str | os.PathLike):
             self._folder = os.fspath(folder_or_writer)
-            self.writer = _open_writer(self._folder)
+            self.writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter(
+                self._folder
+            )
         elif hasattr(folder_or_writer, "add_scalar"):
             self.writer = folder_or_writer
         else:
@@ -111,16 +114,6 @@ class TensorBoard:
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorBoard":
         """An open file cannot be copied, so a copied optimizer writes here, under a new prefix."""
         return self
-
-
-def _open_writer(folder: str) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise ImportError(
-            "gs.TensorBoard needs the tensorboard extra: in a clone, pip install '.[tensorboard]'"
-        ) from error
-    return SummaryWriter(folder)
 
 
 def _normalising(roster: Roster) -> set[Tensor]:

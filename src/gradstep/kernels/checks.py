@@ -33,14 +33,6 @@ def lost_storage(tensor: Tensor) -> bool:
     return end > tensor.untyped_storage().nbytes()
 
 
-def have_storage(tensors: Sequence[Tensor]) -> bool:
-    """The opposite of `lost_storage`, quickly, for tensors that are known to have no gaps."""
-    for t in tensors:
-        if t.storage_offset() * t.itemsize + t.nbytes > t.untyped_storage().nbytes():
-            return False
-    return True
-
-
 def lines_up(tensor: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether the same offset means the same element in `tensor` and in `weight`."""
     return (

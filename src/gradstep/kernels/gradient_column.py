@@ -13,6 +13,8 @@ from gradstep.kernels import checks
 from gradstep.kernels.element import HALF
 from gradstep.kernels.executor import AddressReader, Inputs, Row
 
+_NULL = bytes(8)
+
 
 class GradientColumn:
     """Checks each gradient one by one the first time, and in bulk while they keep their layouts."""
@@ -28,6 +30,8 @@ class GradientColumn:
         self._present: list[bool] = []
         self._guard: Any = None
         self._addresses = b""
+        self._identities: list[int] = []
+        self._has_offsets = False
         self._odd: list[int] = []  # the rows that needed a copy last time
 
     def fill(self, gradients: list[Tensor | None], present: list[bool], lent: bool) -> None:
@@ -61,8 +65,12 @@ class GradientColumn:
         inputs, positions = self._inputs, self._positions
         pointed = gradients if positions is None else list(compress(gradients, self._pointed))
         addresses = self._read_addresses(pointed)
-        if lent and addresses != self._addresses and not checks.have_storage(pointed):
-            return False
+        if lent and addresses != self._addresses:
+            # A freed tensor that starts its storage has the address 0. Others take a closer look.
+            identities, self._identities = self._identities, list(map(id, pointed))
+            doubtful = self._has_offsets or _NULL in addresses or identities == self._identities
+            if doubtful and any(map(checks.lost_storage, pointed)):
+                return False
         if positions is None:
             self._buffer[:] = addresses
         else:
@@ -89,6 +97,8 @@ class GradientColumn:
             if given[i] is not gradient:
                 self._odd.append(i)
         self._point_at(taken, lent=False)
+        self._identities = [id(gradient) for gradient in compress(taken, self._pointed)]
+        self._has_offsets = any(gradient.storage_offset() for gradient in given.values())
         self._guard = checks.guard(list(given.values()))
 
     def _line_up(self, index: int, gradient: Any, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,0 +1,111 @@
+"""A whole private step (forward, backward, noise, update) against the fastest of Opacus's modes.
+
+The non-private step in plain torch is the limit. Peak memory is what torch's allocator holds at
+most during a step, weights and optimizer state included.
+"""
+
+import argparse
+import copy
+import logging
+import statistics
+import warnings
+
+import torch
+import torch.nn.functional as F
+from opacus import PrivacyEngine
+from private_models import MODELS, OTHER_MODELS
+from race import Contestant, duration, print_header, print_row, race
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import gradstep as gs
+
+SETTINGS = dict(lr=1e-4, momentum=0.9)
+
+
+def plain(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Contestant:
+    optimizer = torch.optim.SGD(model.parameters(), **SETTINGS, fused=True)
+    return _torch_loop(model, optimizer, F.cross_entropy, x, y)
+
+
+def opacus(model: nn.Module, x: torch.Tensor, y: torch.Tensor, mode: str) -> Contestant:
+    """With its default, non-cryptographic noise."""
+    loss = nn.CrossEntropyLoss()
+    model, optimizer, *rest = PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), **SETTINGS, fused=True),
+        criterion=loss,
+        data_loader=DataLoader(TensorDataset(x, y), batch_size=len(x)),
+        noise_multiplier=1,
+        max_grad_norm=1,
+        poisson_sampling=False,
+        grad_sample_mode=mode,
+    )
+    return _torch_loop(model, optimizer, rest[0] if mode == "ghost" else loss, x, y)
+
+
+def _torch_loop(model, optimizer, loss, x, y) -> Contestant:
+    def step() -> None:
+        loss(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return Contestant(step)
+
+
+def ours(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Contestant:
+    privacy = gs.Privacy(examples=100 * len(x), lot_size=len(x), clip=1, noise=1)
+    optimizer = gs.SGD(model, **SETTINGS, privacy=privacy)
+    return Contestant(lambda: optimizer.minimize(F.cross_entropy(model(x), y, reduction="none")))
+
+
+def peak_bytes(make, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> int:
+    """Over the first three steps, so that the probe of the first counts."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        contestant = make(copy.deepcopy(model), x.clone(), y)
+        for _ in range(3):
+            contestant.run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--other", action="store_true", help="models that nothing was tuned on")
+    parser.add_argument("--seconds", type=float, default=10, help="for each model")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", UserWarning)
+    logging.disable(logging.WARNING)
+
+    titles = "model", "non-private", "Opacus's best", "gradstep", "ratio", "limit", "peak memory"
+    print_header(*titles)
+    ratios = []
+    for name, build in (OTHER_MODELS if arguments.other else MODELS).items():
+        torch.manual_seed(0)
+        model, x = build()
+        y = torch.randint(10, (len(x),))
+        memory = peak_bytes(ours, model, x, y) / peak_bytes(plain, model, x, y)
+        contestants = {make.__name__: make(copy.deepcopy(model), x, y) for make in (plain, ours)}
+        for mode in "hooks", "ew", "ghost":
+            try:
+                (contestant := opacus(copy.deepcopy(model), x, y, mode)).run()
+                contestants[mode] = contestant
+            except (RuntimeError, NotImplementedError, ValueError) as error:
+                print(f"Opacus's mode {mode} cannot run {name}: {error!s:.100}")
+        times = race(contestants, arguments.seconds)
+        limit, own = times.pop("plain"), times.pop("ours")
+        best = min(times, key=times.get)
+        ratios.append(times[best] / own)
+        print_row(
+            *(name, duration(limit), f"{duration(times[best])} ({best})", duration(own)),
+            *(f"{ratios[-1]:.2f}x", f"{times[best] / limit:.2f}x", f"{memory:.2f}x"),
+        )
+    print(f"\ngeometric mean: {statistics.geometric_mean(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+"""Differentially private SGD (Abadi et al. 2016), on models that are not wrapped or rewritten.
+
+What is spent: `privacy` -> `lots`, `ledger`, `accounting`, `randomness`.
+What a step takes: `source` -> `refusals`, `calls`, `clipping`.
+How examples are clipped: `tape` reads the loss's graph, `ownership` finds each example's rows in
+it, `layers` turns those into `terms`, and `replay` covers whatever is left.
+"""
+
+from gradstep.privacy.accounting import epsilon_for_noise, noise_for_budget
+from gradstep.privacy.layers import Site, layer_kind
+from gradstep.privacy.privacy import Privacy
+
+__all__ = ["Privacy", "Site", "epsilon_for_noise", "layer_kind", "noise_for_budget"]

@@ -1,0 +1,213 @@
+"""Clips each example's gradient, from one backward pass that computes no weight's gradient.
+
+Every edge from a shared tensor into the examples' rows is a use. It gives a term by its layer
+kind's fast path, or else sends the parameters behind it down the general path.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradstep.privacy import layers
+from gradstep.privacy.layers import Maker, Site
+from gradstep.privacy.ownership import Ownership
+from gradstep.privacy.replay import Replay
+from gradstep.privacy.tape import COPIES, RESHAPES, TRANSPOSE, Edge, Tape
+from gradstep.privacy.terms import Dense, Summand, Term, join, norms_of
+
+
+class Clipped(NamedTuple):
+    """The sum of a batch's clipped example gradients, ready to be added. Keys index parameters."""
+
+    summands: dict[int, Summand]
+    factors: dict[int, Tensor]
+    dirty: bool
+    sums: dict[int, Tensor]  # those that a replay has added up already
+    slow: list[int]  # those that took a whole backward pass for each example
+
+    @torch.no_grad()
+    def add_to(self, totals: Mapping[int, Tensor]) -> None:
+        with _without_autocast(totals):
+            while self.summands:
+                i, summand = self.summands.popitem()
+                summand.add_to(totals[i], self.factors[i].to(totals[i]), self.dirty)
+            for i, values in self.sums.items():
+                totals[i].add_(values)
+
+
+class _Use(NamedTuple):
+    make: Maker
+    steps: list[Callable[[Term], Term]]  # from the gradient of the node's input to the target's
+    target: int | Edge  # a parameter, or a shared tensor that is computed from parameters
+
+
+@torch.no_grad()
+def clip_examples(
+    tape: Tape,
+    ownership: Ownership,
+    clip: float,
+    per_tensor: bool,
+    scale: float,
+    retain_graph: bool,
+) -> Clipped:
+    uses, whole, behind = _plan(tape, ownership)
+    row = {index: i for i, index in enumerate(tape.parameters)}
+    norms = tape.losses.new_zeros((len(row), tape.examples), dtype=torch.float64)
+    norms[:, ~tape.losses.isfinite()] = torch.nan
+    summands: dict[int, Summand] = {}
+    unmeasured: dict[int | Edge, Term] = {}
+
+    def receive(target: int | Edge, term: Term) -> None:
+        if isinstance(target, Edge) or target in behind:
+            unmeasured[target] = term
+        else:
+            found, summands[target] = term.measure()
+            norms[row[target]] += found.to(norms.device)
+
+    def factors_of(norms: Tensor) -> Tensor:
+        """By tensor and example. An example that is not finite anywhere gets 0 everywhere."""
+        total = torch.linalg.vector_norm(norms, dim=0)
+        factors = (clip / (norms if per_tensor else total)).clamp(max=1 / scale)
+        return torch.where(total.isfinite(), factors, 0).expand_as(norms)
+
+    sums: dict[int, Tensor] = {}
+    with _without_autocast(tape.parameters):
+        _collect(tape, uses, receive, retain_graph or bool(whole))
+        starts = {key: term for key, term in unmeasured.items() if isinstance(key, Edge)}
+        replay = Replay(tape, sorted(whole), sorted(behind) if starts else [], starts)
+        for example, found in enumerate(replay.each(retain_graph) if whole or behind else ()):
+            for i in behind & unmeasured.keys():
+                direct = (
+                    unmeasured[i].examples(example, example + 1).reshape(tape.parameters[i].shape)
+                )
+                found[i] = found[i] + direct if i in found else direct
+            for i, gradient in found.items():
+                norms[row[i], example] += norms_of(gradient[None])[0].to(norms.device)
+            factors = factors_of(norms[:, example]).tolist()
+            for i, gradient in found.items():
+                if factor := factors[row[i]]:
+                    sums.setdefault(i, torch.zeros_like(gradient)).add_(gradient, alpha=factor)
+    by_row = factors_of(norms)
+    dirty = not bool(norms.sum().isfinite())
+    return Clipped(summands, {i: by_row[row[i]] for i in summands}, dirty, sums, sorted(whole))
+
+
+def _plan(tape: Tape, ownership: Ownership) -> tuple[dict[int, list[_Use]], set[int], set[int]]:
+    """The uses with a fast path, by node, and what `Replay` calls `whole` and `behind`."""
+    if tape.examples == 1:
+        return {}, set(tape.parameters), set()
+    shared = tape.weights | ownership.shared.keys()
+    whole = {i for i, parameter in tape.parameters.items() if parameter._backward_hooks}
+    if len(tape.nodes) - 1 in shared:
+        whole = set(tape.parameters)
+    found: list[tuple[int, _Use]] = []
+    for position, inputs in enumerate(tape.inputs):
+        if position in shared or position in ownership.silent:
+            continue
+        for index, edge in enumerate(inputs):
+            if edge is None or edge.position not in shared:
+                continue
+            kind, layout = layers.KINDS.get(tape.kinds[position]), ownership.layouts.get(position)
+            make = None
+            if kind is not None and layout is not None:
+                shapes = tape.shape(edge), tape.shape(Edge(position, 0))
+                make = kind(Site(tape.nodes[position], index, *shapes, layout, tape.examples))
+            if make is None:
+                whole |= tape.parameters_behind(edge.position)
+            else:
+                found.append((position, _Use(make, *_follow(tape, edge))))
+    uses, behind = defaultdict(list), set[int]()
+    for position, use in found:
+        if isinstance(use.target, Edge):
+            reached = tape.parameters_behind(use.target.position) - whole
+            behind |= reached
+        else:
+            reached = {use.target} - whole
+        if reached:
+            uses[position].append(use)
+    return uses, whole, behind
+
+
+def _follow(tape: Tape, edge: Edge) -> tuple[list[Callable[[Term], Term]], int | Edge]:
+    """Takes a term towards its parameter, for as long as that needs no autograd."""
+    steps: list[Callable[[Term], Term]] = []
+    reshaped = False
+    while edge.position not in tape.leaves:
+        kind, node = tape.kinds[edge.position], tape.nodes[edge.position]
+        source = tape.inputs[edge.position][0]
+        if source is None or (
+            source.position not in tape.weights and kind not in COPIES | RESHAPES
+        ):
+            return steps, edge
+        if kind == TRANSPOSE and not reshaped and len(tape.shape(edge)) == 2:
+            steps.append(lambda term: term.transposed())
+        elif kind == "EmbeddingBackward0":
+            lookup = layers.lookup_of(node, tape.shape(source))
+            steps.append(partial(_look_up, lookup, node._saved_indices.flatten()))
+            reshaped = False
+        elif kind in RESHAPES:
+            reshaped = True
+        elif kind not in COPIES:
+            return steps, edge
+        edge = source
+    return steps, tape.leaves[edge.position]
+
+
+def _look_up(lookup: Callable[[Tensor, Tensor], Term], indices: Tensor, term: Term) -> Term:
+    """A table of positions, of which every example reads the same rows."""
+    values = term.examples(0, term.count).reshape(term.count, len(indices), -1)
+    return lookup(indices.expand(term.count, -1), values)
+
+
+def _collect(
+    tape: Tape,
+    uses: dict[int, list[_Use]],
+    receive: Callable[[int | Edge, Term], None],
+    retain_graph: bool,
+) -> None:
+    """The one backward pass. A term is passed on as soon as it is whole, to free its memory."""
+    awaited = Counter(use.target for each in uses.values() for use in each)
+    terms: dict[int | Edge, list[Term]] = defaultdict(list)
+
+    def arrive(position: int, gradients: Sequence[Tensor | None]) -> None:
+        for make, steps, target in uses.pop(position):
+            if gradients[0] is not None:
+                made = make(gradients[0])
+                term = Dense(made) if isinstance(made, Tensor) else made
+                for step in steps:
+                    term = step(term)
+                terms[target].append(term)
+            awaited[target] -= 1
+            if not awaited[target] and target in terms:
+                receive(target, join(terms.pop(target)))
+
+    # Autograd stops at the earliest uses, without running them, and passes through the others.
+    after_a_use: set[int] = set()
+    for position, inputs in enumerate(tape.inputs):
+        if any(e and (e.position in uses or e.position in after_a_use) for e in inputs):
+            after_a_use.add(position)
+    earliest = [position for position in uses if position not in after_a_use]
+    if not earliest:
+        return
+    with ExitStack() as hooks:
+        for position in uses.keys() & after_a_use:
+            hooks.enter_context(tape.nodes[position].register_prehook(partial(arrive, position)))
+        edges = [tape.gradient_edge(Edge(position, 0)) for position in earliest]
+        gradients = tape.backward(torch.ones_like(tape.losses), edges, retain_graph)
+    for position, gradient in zip(earliest, gradients, strict=True):
+        arrive(position, [gradient])
+    for position in list(uses):  # nodes that no gradient came to
+        arrive(position, [None])
+
+
+def _without_autocast(tensors: Mapping[int, Tensor]) -> ExitStack:
+    stack = ExitStack()
+    for device in {tensor.device.type for tensor in tensors.values()}:
+        if torch.is_autocast_enabled(device):
+            stack.enter_context(torch.autocast(device, enabled=False))
+    return stack

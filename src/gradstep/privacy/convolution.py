@@ -1,0 +1,124 @@
+"""Example gradients of a convolution's weight, in any number of dimensions."""
+
+import math
+from itertools import product
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradstep.privacy.terms import (
+    CACHE,
+    Summand,
+    Term,
+    finite,
+    norms_from_grams,
+    resolve_doubts,
+    wide,
+)
+
+
+class Geometry(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+class Patches(Term):
+    """Each position of `rows` times its patch of `images`: examples x frames x channels x ..."""
+
+    def __init__(
+        self, images: Tensor, rows: Tensor, shape: tuple[int, ...], geometry: Geometry
+    ) -> None:
+        self._images, self._rows, self._geometry = images, rows, geometry
+        self.count, self.shape = len(images), shape
+        self.footprint = images[0].numel() + rows[0].numel()
+        self._frames, self._positions = images.shape[1], math.prod(rows.shape[3:])
+        # With few channels, torch's grouped convolution is slower than copying the patches out.
+        self._unfolds = shape[1] < 16
+
+    def examples(self, start: int, stop: int) -> Tensor:
+        images, rows = (wide(x[start:stop]).flatten(0, 1) for x in (self._images, self._rows))
+        if self._unfolds:
+            gradients = self._by_unfolding(images, rows)
+        else:  # as one image, whose groups of channels are the examples
+            images, rows = images.flatten(0, 1)[None], rows.flatten(0, 1)[None]
+            gradients = self._weight_gradient(images, rows, (stop - start) * self._frames)
+        gradients = gradients.reshape(stop - start, self._frames, *self.shape)
+        return gradients[:, 0] if self._frames == 1 else gradients.sum(1)
+
+    def working_set(self) -> int:
+        patches = self._positions * math.prod(self.shape[1:]) * self._geometry.groups
+        return self._frames * max(
+            math.prod(self.shape), patches // 2 if self._unfolds else self.footprint // 4
+        )
+
+    def measure(self) -> tuple[Tensor, Summand]:
+        pixels, (outputs, channels) = math.prod(self._images.shape[3:]), self.shape[:2]
+        # In multiplications. An element that goes through memory costs about as much as 64.
+        moved = pixels**2 + self._positions**2 * math.prod(self.shape[2:]) // 4
+        gram = pixels**2 * channels + self._positions**2 * outputs + 64 * moved
+        if self._frames > 1 or self._geometry.groups > 1 or gram > 4 * 64 * math.prod(self.shape):
+            return super().measure()
+        size = max(CACHE // pixels**2, 1)
+        parts = zip(self._images[:, 0].split(size), self._rows[:, 0].split(size), strict=True)
+        norms = [
+            norms_from_grams(self._patch_gram(wide(x)), _gram(wide(rows))) for x, rows in parts
+        ]
+        return resolve_doubts(torch.cat(norms), self), self
+
+    def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None:
+        images, rows = (finite(x, dirty).to(total.dtype) for x in (self._images, self._rows))
+        rows = rows * factors.view(-1, *[1] * (rows.dim() - 1))
+        total.view(self.shape).add_(self._weight_gradient(images.flatten(0, 1), rows.flatten(0, 1)))
+
+    def _weight_gradient(self, images: Tensor, rows: Tensor, copies: int = 1) -> Tensor:
+        stride, padding, dilation, groups = self._geometry
+        weight = images.new_empty(1).expand(copies * self.shape[0], *self.shape[1:])
+        return torch.ops.aten.convolution_backward(  # type: ignore[no-any-return]
+            *(rows, images, weight, None, stride, padding, dilation),
+            *(False, [0] * len(stride), copies * groups, (False, True, False)),
+        )[1]
+
+    def _by_unfolding(self, images: Tensor, rows: Tensor) -> Tensor:
+        stride, padding, dilation, groups = self._geometry
+        images = F.pad(images, [side for side in reversed(padding) for _ in range(2)])
+        steps, blocks = images.stride()[2:], len(images) * groups
+        patches = images.as_strided(
+            (*images.shape[:2], *self.shape[2:], *rows.shape[2:]),
+            (*images.stride()[:2], *map(math.prod, zip(steps * 2, dilation + stride, strict=True))),
+        )
+        patches = patches.reshape(blocks, -1, self._positions)
+        return rows.reshape(blocks, -1, self._positions) @ patches.mT
+
+    def _patch_gram(self, images: Tensor) -> Tensor:
+        """The Gram matrix of the patches is a sum of shifted ones of the pixels."""
+        stride, padding, dilation, _ = self._geometry
+        # With the examples last, each shift moves long runs of memory.
+        pixels = _gram(images).permute(1, 2, 0).reshape(*images.shape[2:] * 2, -1).contiguous()
+        total = pixels.new_zeros(*self._rows.shape[3:] * 2, len(images))
+        for offsets in product(*map(range, self.shape[2:])):
+            targets, sources = [], []
+            for offset, step, pad, gap, size, positions in zip(
+                offsets,
+                stride,
+                padding,
+                dilation,
+                images.shape[2:],
+                self._rows.shape[3:],
+                strict=True,
+            ):
+                shift = offset * gap - pad  # position p reads the pixel p * step + shift
+                first = max(0, -(shift // step))
+                end = max(first, min(positions, (size - 1 - shift) // step + 1))
+                targets.append(slice(first, end))
+                sources.append(slice(first * step + shift, end * step + shift, step))
+            total[(*targets, *targets)].add_(pixels[(*sources, *sources)])
+        return total.view(self._positions, self._positions, -1).permute(2, 0, 1)
+
+
+def _gram(images: Tensor) -> Tensor:
+    columns = images.flatten(2)
+    return columns.mT @ columns

@@ -1,0 +1,182 @@
+"""The fast paths: one function for each kind of autograd node at which weights meet examples.
+
+A function is asked about one input of its node, before the backward pass frees what the node saved.
+It returns None if it cannot serve that input. Otherwise it returns a function that takes the
+gradient of the node's output to each example's gradient of that input.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gradstep.privacy.convolution import Geometry, Patches
+from gradstep.privacy.ownership import Layout
+from gradstep.privacy.terms import Lookup, Outer, Term, wide
+
+Maker = Callable[[Tensor], Term | Tensor]
+
+
+@dataclass(frozen=True)
+class Site:
+    """One use of a weight."""
+
+    node: Any
+    index: int  # of the node's input that is the weight
+    shape: tuple[int, ...]  # of that input
+    output_shape: tuple[int, ...]
+    layout: Layout
+    examples: int
+
+    def by_example(self, x: Tensor) -> Tensor:
+        """Puts a dimension of examples before those of a tensor that is laid out as the output."""
+        dim, outer, inner = self.layout
+        parts: Tensor = x.unflatten(dim, (outer, self.examples, inner)).movedim(dim + 1, 0)
+        return parts.flatten(dim + 1, dim + 2)
+
+    def rows(self, x: Tensor, features: int) -> Tensor:
+        """Examples x rows x features."""
+        return self.by_example(x).reshape(self.examples, -1, features)
+
+    def summed(self, x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+        """Each example's sum over the dimensions along which a weight of `shape` is broadcast."""
+        shape = self.shape if shape is None else shape
+        padded = (1,) * (x.dim() - len(shape)) + shape
+        sums = self.by_example(wide(x)).sum_to_size(self.examples, *padded)
+        return sums.reshape(self.examples, *self.shape)
+
+    @property
+    def is_broadcast(self) -> bool:
+        """Whether the weight is the same all along the dimension of the examples."""
+        from_end = len(self.output_shape) - self.layout.dim
+        return from_end > len(self.shape) or self.shape[-from_end] == 1
+
+
+Kind = Callable[[Site], Maker | None]
+KINDS: dict[str, Kind] = {}
+
+
+def layer_kind(*node_names: str) -> Callable[[Kind], Kind]:
+    """Registers a fast path for the autograd nodes whose classes have these names."""
+
+    def register(function: Kind) -> Kind:
+        KINDS.update(dict.fromkeys(node_names, function))
+        return function
+
+    return register
+
+
+@layer_kind("MmBackward0", "AddmmBackward0")
+def linear(site: Site) -> Maker | None:
+    """Also Hugging Face's Conv1D, attention's projections and the cells of recurrent layers."""
+    node, has_bias = site.node, hasattr(site.node, "_saved_beta")
+    if site.layout.dim != 0 or (has_bias and (node._saved_alpha, node._saved_beta) != (1, 1)):
+        return None
+    if has_bias and site.index == 0:
+        return site.summed if site.is_broadcast else None
+    if site.index != 1 + has_bias:
+        return None
+    x = (node._saved_mat1 if has_bias else node._saved_self).detach()
+    return lambda g: Outer(site.rows(x, site.shape[0]), site.rows(g, site.shape[1]))
+
+
+@layer_kind("ConvolutionBackward0")
+def convolution(site: Site) -> Maker | None:
+    node, sides = site.node, len(site.output_shape) - 2
+    if site.layout.dim != 0 or site.index == 0:
+        return None
+    if site.index == 2:
+        return lambda g: site.summed(g, site.shape + (1,) * sides)
+    settings = node._saved_stride, node._saved_padding, node._saved_dilation
+    stride, padding, dilation = (tuple(x) * (sides // len(x)) for x in settings)
+    geometry = Geometry(stride, padding, dilation, node._saved_groups)
+    x = node._saved_input.detach()
+    if not node._saved_transposed:
+        return lambda g: Patches(site.by_example(x), site.by_example(g), site.shape, geometry)
+    # A transposed convolution is the backward pass of one that takes its output to its input.
+    if any(extra >= step for extra, step in zip(node._saved_output_padding, stride, strict=False)):
+        return None
+    return lambda g: Patches(site.by_example(g), site.by_example(x), site.shape, geometry)
+
+
+@layer_kind("EmbeddingBackward0")
+def embedding(site: Site) -> Maker | None:
+    if site.layout.dim >= len(site.output_shape) - 1:
+        return None
+    lookup = lookup_of(site.node, site.shape)
+    indices = site.by_example(site.node._saved_indices).flatten(1)
+    return lambda g: lookup(indices, site.rows(g, site.shape[1]))
+
+
+def lookup_of(node: Any, shape: tuple[int, ...]) -> Callable[[Tensor, Tensor], Lookup]:
+    if node._saved_scale_grad_by_freq:
+        raise RuntimeError("scale_grad_by_freq counts tokens over the batch, so the examples mix")
+    padding = node._saved_padding_idx  # -1, for none, comes back unsigned
+
+    def lookup(indices: Tensor, values: Tensor) -> Lookup:
+        if 0 <= padding < shape[0]:
+            values = values.masked_fill((indices == padding)[..., None], 0)
+        return Lookup(indices, values, shape[0])
+
+    return lookup
+
+
+@layer_kind("NativeLayerNormBackward0", "FusedRmsNormBackward0")
+def layer_norm(site: Site) -> Maker | None:
+    if site.index == 0 or not site.is_broadcast:
+        return None
+    if site.index == 2:
+        return site.summed
+    node, x = site.node, site.node._saved_input.detach()
+    is_centred = hasattr(node, "_saved_result2")
+    mean, rstd = (
+        (node._saved_result1, node._saved_result2) if is_centred else (None, node._saved_result1)
+    )
+    return lambda g: site.summed(_normalised(x, mean, rstd).mul_(g))
+
+
+@layer_kind("NativeGroupNormBackward0")
+def group_norm(site: Site) -> Maker | None:
+    if site.index == 0 or site.layout.dim != 0:
+        return None
+    node, channels = site.node, site.shape + (1,) * (len(site.output_shape) - 2)
+    if site.index == 2:
+        return lambda g: site.summed(g, channels)
+    x, mean, rstd = node._saved_input.detach(), node._saved_result1, node._saved_result2
+    return lambda g: site.summed(_normalised(x, mean, rstd).mul_(g), channels)
+
+
+def _normalised(x: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
+    rows, rstd = wide(x).reshape(rstd.numel(), -1), rstd.reshape(-1, 1)
+    return (rows * rstd if mean is None else (rows - mean.reshape(-1, 1)).mul_(rstd)).view(x.shape)
+
+
+@layer_kind("AddBackward0", "SubBackward0", "ExpandBackward0")
+def shift(site: Site) -> Maker | None:
+    """Biases, tables of positions, class tokens, and a regulariser added to every loss."""
+    sign = -1 if type(site.node).__name__ == "SubBackward0" else 1
+    gain = sign * site.node._saved_alpha if site.index == 1 else 1
+    if not site.is_broadcast:
+        return None
+    return site.summed if gain == 1 else lambda g: gain * site.summed(g)
+
+
+@layer_kind("MulBackward0")
+def gain(site: Site) -> Maker | None:
+    """RMS norm wherever it is not fused, layer scales and gates."""
+    if not site.is_broadcast:
+        return None
+    other = (site.node._saved_self if site.index == 1 else site.node._saved_other).detach()
+    return lambda g: site.summed(wide(g) * other)
+
+
+@layer_kind("RepeatBackward0")
+def repeat(site: Site) -> Maker | None:
+    """Instance norm's weights, and class tokens."""
+    first, *others = site.node._saved_repeats
+    whole_copies = site.layout.inner % (site.output_shape[0] // first) == 0
+    if site.layout.dim != 0 or set(others) - {1} or not whole_copies:
+        return None
+    return lambda g: site.rows(wide(g), math.prod(site.shape)).sum(1).view(-1, *site.shape)

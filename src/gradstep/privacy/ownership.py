@@ -1,0 +1,198 @@
+"""Which tensors of a graph all examples share, and where each example's rows lie in the others.
+
+Nothing is assumed about batch dimensions. It is measured, refused if examples mix, and remembered
+for later graphs of the same form.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradstep.privacy import mixing
+from gradstep.privacy.probe import NOBODY, SEVERAL, probe, row_sizes, uneven_seeds
+from gradstep.privacy.tape import Edge, Tape
+
+_REMEMBERED = 256  # forms of graph
+
+
+class Layout(NamedTuple):
+    """Along `dim`, a tensor runs through `outer` blocks, each of `inner` rows for each example."""
+
+    dim: int
+    outer: int
+    inner: int
+
+    def owners(self, examples: int) -> Tensor:
+        return (
+            torch.arange(self.outer * examples * self.inner, device="cpu") // self.inner % examples
+        )
+
+
+@dataclass
+class Ownership:
+    examples: int
+    shared: dict[int, tuple[int, ...]] = field(default_factory=dict)  # with their shapes
+    layouts: dict[int, Layout] = field(default_factory=dict)  # of nodes that take a shared input
+    silent: set[int] = field(default_factory=set)  # no example's loss depends on these
+    unproven: dict[int, Tensor] = field(default_factory=dict)  # rows that left a layout open
+    reusable: bool = True
+
+
+class Surveyor:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Ownership] = {}
+
+    def survey(self, tape: Tape, roots: Sequence[nn.Module], names: Sequence[str]) -> Ownership:
+        if tape.examples == 1:
+            return Ownership(1)  # an ordinary backward pass is that example's gradient
+        form = _form(tape, roots)
+        known = self._known.pop(form, None)
+        found = None if known is None else _reuse(known, tape)
+        if found is None:
+            found = _measure(tape)
+            mixing.refuse(tape, found.shared, known, roots, names)
+            known = found
+        assert known is not None
+        self._known[form] = known
+        if len(self._known) > _REMEMBERED:
+            del self._known[next(iter(self._known))]
+        return found
+
+
+def _measure(tape: Tape) -> Ownership:
+    finding, found = probe(tape), Ownership(tape.examples)
+    outputs: dict[int, list[list[Tensor]]] = {}
+    for edge, owners in finding.owners.items():
+        if any((along != NOBODY).any() for along in owners):
+            outputs.setdefault(edge.position, []).append(owners)
+    for position, inputs in enumerate(tape.inputs):
+        if position in tape.weights:
+            continue
+        shares = [e.position in tape.weights or e.position in found.shared for e in inputs if e]
+        if position not in outputs:
+            if position in finding.murky:
+                found.reusable = False
+            else:
+                found.silent.add(position)
+        elif all(shares) and any(map(_has_several, outputs[position])):
+            found.shared[position] = tape.shape(Edge(position, 0))
+        else:
+            if any(shares):
+                _find_layout(found, position, finding.owners.get(Edge(position, 0), []))
+            if _may_move_rows(tape, position):
+                found.reusable = False
+    return found
+
+
+def _has_several(owners: list[Tensor]) -> bool:
+    return all((along == SEVERAL).any() for along in owners)
+
+
+def _find_layout(found: Ownership, position: int, owners: list[Tensor]) -> None:
+    fitting = []
+    for dim, along in enumerate(owners):
+        rows, rest = divmod(len(along), found.examples)
+        inners = [inner for inner in range(rows, 0, -1) if rows % inner == 0 and not rest]
+        for layout in (Layout(dim, rows // inner, inner) for inner in inners):
+            if ((along == NOBODY) | (along == layout.owners(found.examples))).all():
+                fitting.append(layout)
+    if not fitting:
+        found.reusable = False
+        return
+    layout = found.layouts[position] = fitting[0]
+    along = owners[layout.dim]
+    # One example alone cannot show that the others keep to their own rows.
+    if fitting[-1].dim != layout.dim or len(along[along != NOBODY].unique()) < 2:
+        found.reusable = False
+    elif len(fitting) > 1:
+        found.unproven[position] = along == NOBODY
+
+
+def _reuse(known: Ownership, tape: Tape) -> Ownership | None:
+    """What an earlier probe says about this graph, if it says enough."""
+    if not known.reusable or tape.examples > known.examples:
+        return None
+    layouts = {}
+    for position, layout in known.layouts.items():
+        rows, rest = divmod(tape.shape(Edge(position, 0))[layout.dim], tape.examples)
+        same_rows = rows == layout.outer * layout.inner
+        if position in known.unproven and not (same_rows and tape.examples == known.examples):
+            return None
+        # Where each example's rows were seen to lie together, their number may change.
+        if rest or not (same_rows or (layout.outer == 1 and layout.inner > 1 and rows)):
+            return None
+        layouts[position] = layout._replace(inner=rows // layout.outer)
+    if any(_may_move_rows(tape, p) for p in range(len(tape.nodes)) if p not in known.shared):
+        return None
+    if (known.silent or known.unproven) and _has_woken(known, tape):
+        return None
+    return Ownership(tape.examples, known.shared, layouts, known.silent)
+
+
+def _has_woken(known: Ownership, tape: Tape) -> bool:
+    """Whether a gradient now reaches where none did, as when a zero-initialised layer has moved."""
+    edges = [
+        Edge(position, output)
+        for position in (*known.silent, *known.unproven)
+        for output in range(len(tape.nodes[position]._input_metadata))
+    ]
+    gradients = tape.backward(uneven_seeds(tape), list(map(tape.gradient_edge, edges)))
+    for (position, _), gradient in zip(edges, gradients, strict=True):
+        if gradient is not None and gradient.numel():
+            sizes = row_sizes(gradient)
+            if position in known.unproven:
+                sizes = [sizes[known.layouts[position].dim][known.unproven[position]]]
+            if (sizes[0] != 0).any():
+                return True
+    return False
+
+
+_BY_INDEX = (
+    *("Index", "UnsafeIndex", "Gather", "Scatter", "MaskedSelect", "MaskedScatter", "Take", "Put"),
+    *("Sort", "Topk", "PackPadded", "RepeatInterleave", "Embedding"),
+)
+
+
+def _may_move_rows(tape: Tape, position: int) -> bool:
+    """Whether the node places rows by indices, which the next batch may choose otherwise."""
+    kind, node, source = tape.kinds[position], tape.nodes[position], tape.inputs[position][:1]
+    if not kind.startswith(_BY_INDEX):
+        return False
+    if kind.startswith("Embedding"):
+        return source[0] is None or source[0].position not in tape.weights
+    if kind == "GatherBackward0":  # picking each example's label
+        rank = len(tape.shape(Edge(position, 0)))
+        return rank < 2 or node._saved_dim not in (rank - 1, 2**64 - 1)
+    first = node._saved_indices[0] if kind == "IndexBackward0" else None
+    if first is not None and first.dim() == 1 and first.dtype is torch.int64:
+        # x[arange(batch), last] picks within each example.
+        return not first.equal(torch.arange(len(first), device=first.device))
+    return True
+
+
+def _form(tape: Tape, roots: Sequence[nn.Module]) -> Hashable:
+    """All about a graph that decides which rows meet, apart from the sizes."""
+    settings = []
+    for kind, node in zip(tape.kinds, tape.nodes, strict=True):
+        if kind not in _settings_by_kind:
+            # A setting that is a tensor has a raw twin.
+            found = (
+                x for x in _SETTINGS if hasattr(type(node), x) and not hasattr(node, f"_raw{x}")
+            )
+            _settings_by_kind[kind] = tuple(found)
+        if names := _settings_by_kind[kind]:
+            values = tuple(getattr(node, name) for name in names)
+            # Bounds along another dimension follow the length of a sequence, and cut no example.
+            settings.append(values[:1] if names[0] == "_saved_dim" and values[0] != 0 else values)
+    modes = tuple(layer.training for root in roots for layer in root.modules())
+    return (*tape.kinds,), (*tape.inputs,), (*tape.leaves.values(),), (*settings,), modes
+
+
+_SETTINGS = [
+    f"_saved_{name}"
+    for name in ("dim", "dims", "dim0", "dim1", "shifts", "start", "end", "index", "split_sizes")
+]
+_settings_by_kind: dict[str, tuple[str, ...]] = {}

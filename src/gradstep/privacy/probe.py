@@ -1,0 +1,75 @@
+"""Measures which examples' losses depend on which rows of each tensor in a graph.
+
+Each of a few backward passes takes about half of the losses, and no example's passes are a subset
+of another's. So the passes in which a row's gradient is not zero name its one owner, or show that
+it has several. A batch of 256 needs 11 passes.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import combinations, count, islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradstep.privacy.replay import finite_saved_tensors
+from gradstep.privacy.tape import Edge, Tape
+
+NOBODY, SEVERAL = -1, -2
+
+
+class Finding(NamedTuple):
+    owners: dict[Edge, list[Tensor]]  # for each of the first two dimensions, of each index
+    murky: set[int]  # the nodes where a NaN hid some rows
+
+
+def probe(tape: Tape) -> Finding:
+    examples, device = tape.examples, tape.losses.device
+    passes = next(k for k in count(2) if math.comb(k, k // 2) >= examples)
+    subsets = islice(combinations(range(passes), passes // 2), examples)
+    codes = torch.tensor([sum(1 << bit for bit in subset) for subset in subsets], device="cpu")
+    seen: dict[Edge, list[Tensor]] = {}
+    murky: set[int] = set()
+
+    def note(position: int, gradients: Sequence[Tensor | None]) -> None:
+        for output, gradient in enumerate(gradients):
+            if gradient is not None and gradient.numel():
+                sizes = row_sizes(gradient)
+                if sizes[0].isnan().any():
+                    murky.add(position)
+                lit = [(size > 0).long() << bit for size in sizes]
+                before = seen.get(Edge(position, output), lit)
+                seen[Edge(position, output)] = [a | b for a, b in zip(lit, before, strict=True)]
+
+    hooks = [
+        node.register_prehook(partial(note, position))
+        for position, node in enumerate(tape.nodes)
+        if position not in tape.weights
+    ]
+    try:
+        with finite_saved_tensors(tape):
+            for bit in range(passes):
+                taken = (codes >> bit & 1).to(device)
+                tape.backward(uneven_seeds(tape) * taken, list(tape.parameters.values()))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    owner = codes.new_full((1 << passes,), SEVERAL)
+    owner[0], owner[codes] = NOBODY, torch.arange(examples, device="cpu")
+    return Finding({edge: [owner[x] for x in lit] for edge, lit in seen.items()}, murky)
+
+
+def uneven_seeds(tape: Tape) -> Tensor:
+    """Weights for the losses under which the gradients of two examples do not cancel."""
+    steps = torch.arange(tape.examples, device=tape.losses.device, dtype=tape.losses.dtype)
+    return 0.5 + (steps * 0.6180339887).frac() / 2
+
+
+def row_sizes(gradient: Tensor) -> list[Tensor]:
+    """The sum of magnitudes at each index of the first, and of the second dimension."""
+    sizes = torch.atleast_1d(gradient.to_dense()).abs()
+    if sizes.dim() > 2:
+        sizes = sizes.flatten(2).sum(2)
+    return [sizes.cpu()] if sizes.dim() == 1 else [sizes.sum(1).cpu(), sizes.sum(0).cpu()]

@@ -1,0 +1,110 @@
+"""The general path: a backward pass for each example, through any graph."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradstep.privacy.tape import Edge, Tape
+from gradstep.privacy.terms import Term, wide
+
+
+class Replay:
+    """The gradients of the parameters in `whole` come from the losses, through the whole graph.
+
+    Those in `behind` are reached only through tensors that all examples share, such as a normalised
+    weight or a regulariser. For them it is enough to start from `starts`, the example gradients of
+    those tensors, which costs nothing per example of the batch.
+    """
+
+    def __init__(
+        self, tape: Tape, whole: list[int], behind: list[int], starts: Mapping[Edge, Term]
+    ) -> None:
+        self._tape, self._whole, self._behind, self._starts = tape, whole, behind, starts
+
+    def each(self, retain_graph: bool) -> Iterator[dict[int, Tensor]]:
+        """Each example's gradients, by the parameter's index."""
+        examples = self._tape.examples
+        with ExitStack() as stack:
+            # A NaN in one example's activations, times the zero that leaves it out, would spoil
+            # the gradient of every other example, and so let one example erase them all.
+            if examples > 1 and self._is_spoiled():
+                stack.enter_context(finite_saved_tensors(self._tape))
+                if self._is_spoiled():
+                    raise RuntimeError(
+                        "an example's gradient is not finite, and on the general path it cannot be "
+                        "kept apart from the other examples' gradients"
+                    )
+            for i in range(examples):
+                yield self._gradients(i, retain_graph or i < examples - 1)
+
+    def _is_spoiled(self) -> bool:
+        return not all(g.isfinite().all() for g in self._gradients(None, True).values())
+
+    def _gradients(self, example: int | None, retain_graph: bool) -> dict[int, Tensor]:
+        """Of one example or, for None, of no example at all."""
+        tape, found = self._tape, dict[int, Tensor | None]()
+        if self._behind:
+            outputs: Any = [tape.gradient_edge(edge) for edge in self._starts]
+            seeds = [_start(term, example, tape.shape(edge)) for edge, term in self._starts.items()]
+            inputs = [tape.parameters[i] for i in self._behind]
+            gradients = torch.autograd.grad(outputs, inputs, seeds, True, allow_unused=True)
+            found.update(zip(self._behind, gradients, strict=True))
+        if self._whole:
+            taken = torch.zeros_like(tape.losses)
+            if example is not None:
+                taken[example] = 1
+            gradients = tape.backward(
+                taken, [tape.parameters[i] for i in self._whole], retain_graph
+            )
+            found.update(zip(self._whole, gradients, strict=True))
+        return {i: wide(g.to_dense()) for i, g in found.items() if g is not None}
+
+
+def _start(term: Term, example: int | None, shape: Sequence[int]) -> Tensor:
+    values = term.examples(example or 0, (example or 0) + 1).reshape(shape)
+    return torch.zeros_like(values) if example is None else values
+
+
+@contextmanager
+def finite_saved_tensors(tape: Tape) -> Iterator[None]:
+    """For a while, what the graph saved holds finite stand-ins for its NaNs and infinities.
+
+    The stand-ins reach only the gradient of the example that they belong to. A mask of -inf, which
+    a sound example may have, works as before.
+    """
+    replaced: list[tuple[Tensor, Tensor]] = []
+    try:
+        for node in tape.nodes:
+            for name, saved in _saved_tensors(node):
+                # As plain memory, which an expanded tensor is not. `.data` has no version counter.
+                span = 1 + sum(
+                    (n - 1) * s for n, s in zip(saved.shape, saved.stride(), strict=True)
+                )
+                memory = saved.data.as_strided((span,), (1,))
+                if not (memory.sum().isfinite() or memory.isfinite().all()):
+                    replaced.append((memory, memory.clone()))
+                    memory.nan_to_num_(*_stand_ins(type(node).__name__, name))
+        yield
+    finally:
+        for memory, original in reversed(replaced):
+            memory.copy_(original)
+
+
+def _stand_ins(kind: str, name: str) -> tuple[float, float, float]:
+    """For NaN, inf and -inf. Ones are safe to divide by, but attention would exponentiate them."""
+    if "Attention" not in kind:
+        return 1, 1, -1e4
+    return 0, 0, -1e4 if name.endswith(("mask", "bias")) else 0
+
+
+def _saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            raw = getattr(node, name)
+            for x in (each.data for each in (raw if isinstance(raw, tuple) else [raw]) if each):
+                is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
+                if is_plain and x.is_floating_point() and x.numel() and not x._is_zerotensor():
+                    yield name, x

@@ -1,0 +1,326 @@
+"""Each kind of layer and each use of a weight, against a loop over examples."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from private_support import (
+    Recorder,
+    assert_near,
+    check_against_loop,
+    clipped_sum,
+    example_gradients,
+    norm,
+    slow_path,
+)
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+from torch.utils.checkpoint import checkpoint
+
+import gradstep as gs
+
+
+def squares(model, x):
+    return (model(x).flatten(1).float().sin() - 0.3).square().sum(1)
+
+
+class Net(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
+
+    def forward(self, *x):
+        return self.function(self, *x)
+
+
+def stack(*layers):
+    model = nn.Sequential(*(x for layer in layers for x in (layer, nn.Tanh())))
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def linear(a=5, b=5, **options):
+    return nn.Linear(a, b, **options)
+
+
+def attend(m, x):
+    return m.attention(m.first(x), x, x, need_weights=False)[0]
+
+
+FAST = {
+    "linear": (lambda: stack(linear(5, 7), linear(7, 2, bias=False)), (5,)),
+    "linear on many tokens": (lambda: stack(linear(), linear()), (4, 40, 5)),
+    "linear on few tokens": (lambda: stack(linear(60, 50), linear(50, 70)), (3, 60)),
+    "time first": (
+        lambda: Net(
+            lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), a=stack(linear(), nn.LayerNorm(5))
+        ),
+        (6, 5),
+    ),
+    "conv1d": (lambda: stack(nn.Conv1d(2, 4, 3, 2, 1), nn.Conv1d(4, 2, 3, padding="same")), (2, 9)),
+    "conv3d": (lambda: stack(nn.Conv3d(2, 3, 2, padding=1, padding_mode="reflect")), (2, 3, 4, 3)),
+    "grouped, dilated": (
+        lambda: stack(nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 2), (1, 2), groups=2)),
+        (4, 7, 6),
+    ),
+    "depthwise": (lambda: stack(nn.Conv2d(4, 8, 3, groups=4)), (4, 6, 6)),
+    "many channels": (
+        lambda: stack(nn.Conv2d(32, 4, 3, groups=2), nn.Conv2d(4, 16, 1), nn.Conv2d(16, 2, 3)),
+        (32, 16, 16),
+    ),
+    "few pixels": (
+        lambda: stack(
+            nn.Conv2d(16, 40, 3, (2, 1), (1, 3), (1, 2)), nn.Conv2d(40, 40, 3, padding=1)
+        ),
+        (16, 5, 1),
+    ),
+    "channels last": (
+        lambda: stack(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 3, 3)).to(
+            memory_format=torch.channels_last
+        ),
+        (3, 9, 8),
+    ),
+    "transposed": (
+        lambda: stack(
+            nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), nn.ConvTranspose2d(6, 16, 2, dilation=2)
+        ),
+        (4, 3, 4),
+    ),
+    "transposed, few pixels": (lambda: stack(nn.ConvTranspose1d(40, 30, 4, 2, 1)), (40, 3)),
+    "frames": (
+        lambda: Net(
+            lambda m, x: m.a(x.flatten(0, 1)).unflatten(0, (-1, 3)),
+            a=stack(nn.Conv2d(2, 4, 2), nn.GroupNorm(2, 4)),
+        ),
+        (3, 2, 4, 4),
+    ),
+    "layer and RMS norm": (
+        lambda: stack(nn.LayerNorm((3, 5)), linear(), nn.RMSNorm(5), nn.LayerNorm(5, bias=False)),
+        (3, 5),
+    ),
+    "group and instance norm": (
+        lambda: stack(nn.GroupNorm(2, 4), nn.InstanceNorm1d(4, affine=True)),
+        (4, 7),
+    ),
+    "in-place": (lambda: nn.Sequential(linear(), nn.ReLU(inplace=True), linear()), (3, 5)),
+    "reused": (lambda: stack(*[linear()] * 3), (5,)),
+    "reused functionally": (
+        lambda: Net(lambda m, x: F.linear(m.a(x).tanh(), m.a.weight.t()), a=linear(5, 3)),
+        (2, 5),
+    ),
+    "bare": (
+        lambda: Net(
+            lambda m, x: (x * m.s - m.p[:, :6]) @ m.w,
+            s=torch.randn(()),
+            p=torch.randn(1, 9, 5),
+            w=torch.randn(5, 2),
+        ),
+        (6, 5),
+    ),
+    "class token": (
+        lambda: Net(
+            lambda m, x: m.a(torch.cat([m.c.expand(len(x), 1, 5), m.c.repeat(len(x), 1, 1), x], 1)),
+            c=torch.randn(1, 1, 5),
+            a=linear(),
+        ),
+        (2, 5),
+    ),
+    "weight and spectral norm": (
+        lambda: stack(weight_norm(linear(6, 6)), spectral_norm(linear(6, 6))).eval(),
+        (6,),
+    ),
+    "attention": (
+        lambda: Net(
+            attend, first=linear(6, 6), attention=nn.MultiheadAttention(6, 2, batch_first=True)
+        ),
+        (6, 6),
+    ),
+    "encoder": (lambda: nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True), (4, 6)),
+    "GRU": (
+        lambda: Net(
+            lambda m, x: m.a(x)[0], a=nn.GRU(5, 4, 2, batch_first=True, bidirectional=True)
+        ),
+        (3, 5),
+    ),
+    "checkpointed": (
+        lambda: Net(
+            lambda m, x: checkpoint(m.a, x, use_reentrant=False), a=stack(linear(), linear())
+        ),
+        (5,),
+    ),
+    "LSTM": (
+        lambda: Net(lambda m, x: m.b(m.a(x)[0]), a=nn.LSTM(5, 4, batch_first=True), b=linear(4, 2)),
+        (3, 5),
+    ),
+}
+SLOW = {
+    "PReLU": (lambda: nn.Sequential(linear(), nn.PReLU(), linear()), (5,)),
+    "einsum": (
+        lambda: Net(
+            lambda m, x: torch.einsum("bij,ijk->bik", m.a(x), m.w),
+            a=linear(),
+            w=torch.randn(3, 5, 2),
+        ),
+        (3, 5),
+    ),
+    "weight on the left": (lambda: Net(lambda m, x: m.a((m.a.weight @ x.T).T), a=linear()), (5,)),
+}
+
+
+@pytest.mark.parametrize("per_tensor", [False, True])
+@pytest.mark.parametrize("name", FAST | SLOW)
+def test_layers(name, per_tensor):
+    make, shape = (FAST | SLOW)[name]
+    x = torch.randn(6, *shape)
+    check_against_loop(make(), squares, x, slow=name in SLOW, per_tensor=per_tensor, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+@pytest.mark.parametrize("name", [name for name in FAST | SLOW if name != "checkpointed"])
+def test_an_example_that_is_not_finite_counts_as_zero(name, fault):
+    make, shape = (FAST | SLOW)[name]
+    x = torch.randn(6, *shape)
+    x[2] = fault
+    original = x.clone()
+    check_against_loop(make(), squares, x, slow=name in SLOW, tolerance=1e-4)
+    torch.testing.assert_close(x, original, equal_nan=True, rtol=0, atol=0)
+
+
+def test_a_finite_loss_whose_gradient_is_not_counts_as_zero():
+    x = torch.randn(6, 5)
+    x[3] = 0
+    check_against_loop(linear(bias=False), lambda m, x: m(x).square().sum(1).sqrt(), x)
+
+
+def test_a_bad_example_that_cannot_be_kept_apart_raises():
+    model, x = nn.Sequential(linear(bias=False), nn.PReLU()), torch.randn(6, 5)
+    x[3] = 0
+    with pytest.raises(RuntimeError, match="kept apart"):
+        Recorder(model, 1).backward(model(x).square().sum(1).sqrt())
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_repeated_tokens_padding_and_ignored_labels(tied, sparse):
+    model = nn.Sequential(nn.Embedding(7, 4, padding_idx=0, sparse=sparse), nn.Linear(4, 7))
+    if tied:
+        model[1].weight = model[0].weight
+    tokens, labels = torch.randint(7, (2, 6, 9))
+    labels[:, 5:], labels[1] = -100, -100
+    losses_of = lambda m, x, y: F.cross_entropy(m(x).mT, y, reduction="none").sum(1)  # noqa: E731
+    check_against_loop(model, losses_of, tokens, labels)
+
+
+@pytest.mark.parametrize("length", [6, 12, 5])
+@pytest.mark.parametrize("shape", [(1, -1), (-1,)])
+def test_positions_that_all_examples_share(length, shape):
+    def forward(m, x):
+        return m.out(m.words(x) + m.places(torch.arange(length).view(shape)))
+
+    model = Net(forward, words=nn.Embedding(7, 5), places=nn.Embedding(12, 5), out=linear())
+    check_against_loop(model, squares, torch.randint(7, (6, length)))
+
+
+def test_an_l2_term():
+    def losses_of(model, x):
+        return squares(model, x) + 0.1 * sum(p.square().sum() for p in model.parameters())
+
+    check_against_loop(stack(linear(6, 6), linear(6, 2)), losses_of, torch.randn(6, 6))
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+def test_a_critic_on_real_and_fake_with_a_gradient_penalty(convolves):
+    def losses_of(critic, real, fake):
+        between = ((real + fake) / 2).requires_grad_()
+        (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+        return (critic(fake) - critic(real))[:, 0] + (slope.flatten(1).norm(dim=1) - 1).square()
+
+    first = nn.Conv1d(2, 2, 3, padding=1) if convolves else linear()
+    critic = nn.Sequential(first, nn.Softplus(), nn.Flatten(), nn.Linear(10, 1))
+    check_against_loop(critic, losses_of, *torch.randn(2, 6, 2, 5), slow=convolves)
+
+
+def test_dropout():
+    model, x = nn.Sequential(linear(), nn.Dropout(0.5), linear()), torch.randn(6, 5)
+    losses = squares(model, x)
+    weights = list(model.parameters())
+    examples = [torch.autograd.grad(loss, weights, retain_graph=True) for loss in losses]
+    assert_near(Recorder(model, 0.5).sum_of(losses), clipped_sum(examples, 0.5))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
+def test_half_precision(dtype, tolerance, autocast):
+    model = stack(nn.Conv1d(2, 4, 3), nn.GroupNorm(2, 4), linear(), nn.LayerNorm(5))
+    x = torch.randn(6, 2, 7)
+    expected = clipped_sum(example_gradients(model, squares, x), 0.5)
+    if not autocast:
+        model, x = model.to(dtype), x.to(dtype)
+    opt = Recorder(model, 0.5)
+    with torch.autocast("cpu", dtype, enabled=autocast), slow_path(False):
+        assert_near(opt.sum_of(squares(model, x)), expected, tolerance)
+    assert opt.report.loss_scale == (128 if dtype is torch.float16 else 1)
+
+
+@pytest.mark.parametrize("scale", [None, 2**-10, 1024])
+def test_no_example_passes_the_bound_through_a_second_use(scale):
+    model = Net(lambda m, x: m.a(x) + 1000 * (x[:, None] * m.a.weight).sum(2), a=linear())
+    opt, x = Recorder(model, 0.5, loss_scale=scale), torch.randn(6, 5)
+    whole = opt.sum_of(model(x).square().sum(1))
+    without = opt.sum_of(model(x[1:]).square().sum(1))
+    assert norm(a - b for a, b in zip(whole, without, strict=True)) == pytest.approx(0.5, rel=1e-5)
+
+
+def test_rows_that_nearly_cancel_do_not_hide_a_gradient():
+    model, x = linear(64, 64, bias=False), torch.randn(2, 1, 64) * 1e4
+    x = torch.cat([x, torch.randn(2, 1, 64) - x], 1)
+    assert norm(
+        Recorder(model, 0.5).sum_of(model(x).sum((1, 2)) * torch.tensor([1, 0]))
+    ) == pytest.approx(0.5, rel=1e-2)
+
+
+def test_a_layer_that_wakes_up_later_is_clipped():
+    model, x = nn.Sequential(linear(), linear()), torch.randn(6, 5)
+    nn.init.zeros_(model[1].weight)
+    opt = Recorder(model, 0.5)
+    for _ in range(2):
+        expected = clipped_sum(example_gradients(model, squares, x), 0.5)
+        assert_near(opt.sum_of(squares(model, x)), expected)
+        nn.init.normal_(model[1].weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*no fast path")
+def test_rows_that_the_data_reorders_are_followed():
+    def forward(m, x):
+        order = x[:, 0].argsort()
+        return m.a(x[order])[order.argsort()]
+
+    model, x = Net(forward, a=linear()), torch.randn(6, 5)
+    opt = Recorder(model, 0.5)
+    for batch in x[x[:, 0].argsort()], x:
+        expected = clipped_sum(example_gradients(model, squares, batch), 0.5)
+        assert_near(opt.sum_of(squares(model, batch)), expected)
+
+
+def test_a_hook_on_a_parameter_is_honoured():
+    model = linear()
+    model.bias.register_hook(torch.zeros_like)
+    with slow_path(True):
+        weight, bias = Recorder(model, 0.5).sum_of(squares(model, torch.randn(6, 5)))
+    assert weight.any() and not bias.any()
+
+
+def test_a_new_layer_kind_is_one_function(monkeypatch):
+    monkeypatch.setattr(gs.privacy.layers, "KINDS", dict(gs.privacy.layers.KINDS))
+
+    @gs.privacy.layer_kind("PreluKernelBackward0")
+    def prelu(site):
+        if site.index == 1 and site.is_broadcast:
+            below_zero = site.node._saved_self.clamp(max=0)
+            return lambda gradient: site.summed(gradient * below_zero)
+
+    check_against_loop(nn.Sequential(linear(), nn.PReLU(5)), squares, torch.randn(6, 5))
