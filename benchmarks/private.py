@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gradstep as gs
+from gradstep.privacy.randomness import Stream
 
 SETTINGS = dict(lr=1e-4, momentum=0.9)
 
@@ -80,6 +81,14 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     logging.disable(logging.WARNING)
+
+    noise, stream = torch.zeros(4_000_000), Stream(None, "noise", 0)
+    makers = {
+        "torch.randn": lambda: torch.randn(len(noise), out=noise),
+        "ours": lambda: stream.add_noise(noise, 1),
+    }
+    times = race({name: Contestant(make) for name, make in makers.items()}, seconds=2)
+    print("4M noise values:", *(f"{name} {duration(time)};" for name, time in times.items()), "\n")
 
     titles = "model", "non-private", "Opacus's best", "gradstep", "ratio", "limit", "peak memory"
     print_header(*titles)

@@ -1,4 +1,4 @@
-"""The models of the private benchmark, each with a batch. They use only layers that Opacus knows."""
+"""The models of the private benchmark, each with a batch. Opacus knows all of their layers."""
 
 from itertools import pairwise
 
@@ -56,7 +56,7 @@ class Transformer(nn.Module):
         self.head = nn.Linear(width, 10)
 
     def forward(self, tokens):
-        places = torch.arange(tokens.shape[1]).expand_as(tokens)
+        places = torch.arange(tokens.shape[1]).repeat(len(tokens), 1)
         return self.head(self.blocks(self.words(tokens) + self.places(places)).mean(1))
 
 

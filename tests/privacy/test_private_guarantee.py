@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import gradstep as gs
+from gradstep.privacy import gaussian
 from gradstep.privacy.randomness import Stream
 from gradstep.rules import CLASSES
 
@@ -72,11 +73,22 @@ def test_the_noise_is_gaussian_and_independent(dtype):
     noise = noise.double() / 2
     assert scipy.stats.kstest(noise, "norm").pvalue > 0.01
     assert 40 < (noise.abs() > 4).sum() < 95  # 66 are expected
-    for lag in 1, 2**17, 2**18:  # neighbours, the halves of a pair, and blocks
+    for lag in 1, 2**15, 2**16:  # neighbours, the halves of a pair, and blocks
         for power in 1, 2:
             assert (
                 torch.corrcoef(torch.stack([noise, noise.roll(lag)]) ** power)[0, 1].abs() < 0.005
             )
+
+
+def test_the_series_agree_with_the_maths_library_far_into_the_tail():
+    radii = torch.randint(2**63 - 1, (10_000,)) >> torch.randint(64, (10_000,))
+    angles, values = torch.randint(-(2**31), 2**31, (10_000,)).int(), torch.zeros(20_000)
+    gaussian.add_noise(values.numpy(), radii.numpy(), angles.numpy(), 1)
+    uniform = ((radii >> 33).double() + ((radii & 0x7FFFFFFF).double() + 0.5) / 2**31) / 2**31
+    radius, angle = (-2 * uniform.log()).sqrt(), angles.double() * math.pi / 2**32
+    expected = torch.cat([radius * angle.sin(), radius * angle.cos() * (2 * (angles & 1) - 1)])
+    torch.testing.assert_close(values.double(), expected, rtol=0, atol=3e-6)
+    assert values.abs().max() > 9
 
 
 def test_each_example_is_drawn_independently_at_the_rate():

@@ -136,10 +136,14 @@ def _compile(function: Callable[..., Any], signature: Any, fingerprint: str) -> 
     # Numba names cache files after the function. With one file for each kernel, an edited rule
     # never meets stale code, and processes that fill the cache at once write the same bytes.
     function.__qualname__ = f"{function.__name__}_{fingerprint}"
+    return cached(cfunc, function, signature)
+
+
+def cached(compiler: Any, function: Callable[..., Any], signature: Any, **options: Any) -> Any:
     try:
-        return cfunc(signature, cache=True, error_model="numpy")(function)
+        return compiler(signature, cache=True, error_model="numpy", **options)(function)
     except (OSError, RuntimeError):  # nowhere to write, or the disk is full
-        return cfunc(signature, error_model="numpy")(function)
+        return compiler(signature, error_model="numpy", **options)(function)
 
 
 def _fingerprint(text: str) -> str:

@@ -60,7 +60,8 @@ class Patches(Term):
         # In multiplications. An element that goes through memory costs about as much as 64.
         moved = pixels**2 + self._positions**2 * math.prod(self.shape[2:]) // 4
         gram = pixels**2 * channels + self._positions**2 * outputs + 64 * moved
-        if self._frames > 1 or self._geometry.groups > 1 or gram > 4 * 64 * math.prod(self.shape):
+        written_out = 64 * math.prod(self.shape) * (1 if self.is_kept() else 4)
+        if self._frames > 1 or self._geometry.groups > 1 or gram > written_out:
             return super().measure()
         size = max(CACHE // pixels**2, 1)
         parts = zip(self._images[:, 0].split(size), self._rows[:, 0].split(size), strict=True)

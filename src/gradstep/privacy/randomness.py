@@ -1,7 +1,6 @@
 """Noise and samples from AES-256 in counter mode. torch's generators are never asked."""
 
 import hashlib
-import math
 import os
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from gradstep.extras import require
 
-_PAIRS = 2**17  # of noise values at a time, so that the temporaries stay in the cache
+_PAIRS = 2**15  # of noise values at a time, so that their random bits stay in the cache
 _ZEROS = memoryview(bytes(12 * _PAIRS))
 
 
@@ -40,19 +39,23 @@ class Stream:
         return found
 
     def add_noise(self, values: Tensor, deviation: float) -> None:
-        """Adds Gaussian noise to a flat tensor of even length, by the Box-Muller transform.
-
-        The radius comes from 63 bits, which reach 9.4 deviations. From the usual 24, the noise
-        would never pass 5.8, and that missing tail would count against delta.
-        """
+        """Adds Gaussian noise to a flat tensor of even length."""
         for part in values.split(2 * _PAIRS):
-            pairs = len(part) // 2
-            bits = torch.from_numpy(self._bytes(12 * pairs)).to(part.device)
-            radius = bits[: 8 * pairs].view(torch.int64).to(part.dtype)
-            radius.abs_().add_(0.5).mul_(2.0**-63).log_().mul_(-2).sqrt_()
-            angle = bits[8 * pairs :].view(torch.int32).to(part.dtype).mul_(math.pi * 2.0**-31)
-            part[:pairs].addcmul_(radius, angle.cos(), value=deviation)
-            part[pairs:].addcmul_(radius, angle.sin_(), value=deviation)
+            if part.is_cpu and part.dtype is torch.float32:
+                self._add_noise(part, deviation)
+                continue
+            # Float32 noise would leave a float64's last bits bare, so finer noise covers those.
+            for fineness in (1, 2.0**-20, 2.0**-40) if part.dtype is torch.float64 else (1,):
+                noise = torch.zeros(len(part), dtype=torch.float32, device="cpu")
+                self._add_noise(noise, 1)
+                part.add_(noise.to(part.device), alpha=deviation * fineness)
+
+    def _add_noise(self, values: Tensor, deviation: float) -> None:
+        from gradstep.privacy import gaussian  # which compiles
+
+        pairs = len(values) // 2
+        radii, angles = np.split(self._bytes(12 * pairs), [8 * pairs])
+        gaussian.add_noise(values.numpy(), radii.view(np.int64), angles.view(np.int32), deviation)
 
     def _bytes(self, count: int) -> NDArray[np.uint8]:
         room = np.empty(count + 15, np.uint8)  # the library asks for a block to spare

@@ -48,7 +48,7 @@ class Term(ABC):
 
     def measure(self) -> tuple[Tensor, Summand]:
         """Each example's norm, and what to keep for the clipped sum."""
-        keeps = math.prod(self.shape) <= _KEEP * self.footprint
+        keeps = self.is_kept()
         norms, pieces = [], []
         for start, stop in self.chunks():
             piece = self.examples(start, stop)
@@ -56,6 +56,9 @@ class Term(ABC):
             if keeps:
                 pieces.append(piece)
         return torch.cat(norms), Pieces(pieces) if keeps else self
+
+    def is_kept(self) -> bool:
+        return math.prod(self.shape) <= _KEEP * self.footprint
 
     def chunks(self) -> Iterator[tuple[int, int]]:
         size = max(CACHE // max(self.working_set(), 1), torch.get_num_threads())
@@ -114,7 +117,7 @@ class Outer(Term):
         if self.left.shape[1] == 1:
             return norms_of(wide(self.left)).double() * norms_of(wide(self.right)), self
         # Gram matrices spare building the gradients, but then the sum needs a product of its own.
-        if math.prod(self.shape) <= _KEEP * self.footprint and not self._gram_is_cheap():
+        if self.is_kept() and not self._gram_is_cheap():
             return super().measure()
         norms = []
         size = max(CACHE // self.left.shape[1] ** 2, 1)
