@@ -84,6 +84,7 @@ def save(optimizer: Optimizer) -> dict[str, Any]:
     return {"state": {i: entry for i, entry in enumerate(entries) if entry}, "param_groups": groups}
 
 
+@torch.inference_mode(False)  # state outlives an evaluation in which it is loaded
 def load(optimizer: Optimizer, saved: Any) -> None:
     roster = optimizer._roster
     optimizer._settings.follow(optimizer.param_groups)

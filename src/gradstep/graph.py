@@ -8,6 +8,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+_NODES: Any = torch._C._functions
+_LEAF = _NODES.AccumulateGrad
+# Asking a node for its dtype is the dear part of the walk. These common ones have their input's.
+_KEEP_DTYPE = {
+    getattr(_NODES, f"{name}Backward0")
+    for name in (
+        *("Addmm", "Mm", "Bmm", "Convolution", "Relu", "Gelu", "Tanh", "NllLoss"),
+        *("T", "Transpose", "View", "UnsafeView", "Expand", "Clone"),
+    )
+}
 _casting_regions = WeakKeyDictionary[type, bool]()
 
 
@@ -17,18 +27,20 @@ def inspect_graph(outputs: Iterable[Tensor], find_fp16: bool) -> bool:
     seen = {None, *nodes}
     found = False
     for node in nodes:
-        if isinstance(node, BackwardCFunction):
-            _refuse_reentrant(node._forward_cls)  # type: ignore[attr-defined]
-            found = found or (find_fp16 and (_saves_fp16(node) or _casts_to_fp16(node)))
-        if find_fp16 and not found:
-            for metadata in node._input_metadata:
-                if metadata.dtype is torch.float16:
-                    found = True
+        if (kind := type(node)) is _LEAF:
+            found = found or node.variable.dtype is torch.float16
+            continue
+        if kind not in _KEEP_DTYPE:
+            if isinstance(node, BackwardCFunction):
+                _refuse_reentrant(node._forward_cls)  # type: ignore[attr-defined]
+                found = found or (find_fp16 and (_saves_fp16(node) or _casts_to_fp16(node)))
+            if find_fp16 and not found:
+                found = any(each.dtype is torch.float16 for each in node._input_metadata)
         for child, _ in node.next_functions:
             if child not in seen:
                 seen.add(child)
                 nodes.append(child)
-    return found
+    return found and find_fp16
 
 
 def _refuse_reentrant(function: type[torch.autograd.Function]) -> None:

@@ -363,13 +363,10 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: float = 1) -> dict[Optimi
     for optimizer in losses:
         optimizer._begin("step")
         optimizer._settings.read(optimizer, optimizer._progress.updates)
-    values = [autograd.evaluate(loss) for loss in losses.values()]
-    found = [
-        optimizer._differentiate(loss, weight, True, retain_graph=remaining > 1)
-        for optimizer, loss, remaining in zip(
-            losses, values, range(len(values), 0, -1), strict=True
-        )
-    ]
+    found, values = [], list(map(autograd.evaluate, losses.values()))
+    for optimizer in losses:
+        loss = values.pop(0)
+        found.append(optimizer._differentiate(loss, weight, True, retain_graph=bool(values)))
     opened = [optimizer._source for optimizer in losses if optimizer._source.is_empty()]
     try:
         for optimizer in losses:

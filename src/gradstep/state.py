@@ -49,7 +49,6 @@ def _contents(entries: Entries) -> list[Any]:
     return list(chain.from_iterable(map(dict.values, entries.values())))
 
 
-@torch.inference_mode(False)  # it outlives an evaluation in which it may be loaded
 def new_like(parameter: Tensor) -> Tensor:
     """Uninitialised state, laid out like its parameter."""
     return torch.empty_like(parameter, dtype=working_dtype(parameter.dtype))
@@ -142,6 +141,8 @@ class State:
     def _local_tensors(self) -> list[Tensor]:
         return list(map(sharded.local, self._sharded))
 
+    @torch.inference_mode(False)  # state outlives an evaluation
+    @torch.no_grad()
     def _build(
         self,
         entries: Entries,
@@ -151,6 +152,7 @@ class State:
     ) -> Table:
         parameters, layouts, averaged = roster.parameters, reading.layouts, reading.averaged
         masters = other_masters(entries)
+        column_keys = "master", "average", *self._rule.states
         rows, self._unprepared = [], []
         for i, (parameter, name, group) in enumerate(
             zip(parameters, roster.names, roster.groups, strict=True)
@@ -162,6 +164,8 @@ class State:
             layout = layouts[group]
             keys = list(self._keys(parameter, layout, averaged))
             entry = entries.get(parameter, {})
+            if entry:
+                _conform(entry, column_keys, parameter, name, masters)
             has_average = averaged and (parameter.requires_grad or "average" in entry)
             if present[i] or has_average:
                 check_dtype(parameter, name)
@@ -171,14 +175,12 @@ class State:
                         entry[key] = self._create(key, parameter, layout, masters)
                         entries[parameter] = entry
                         self._created.append((parameter, key))
-            _conform(entry, ("master", "average", *self._rule.states), parameter, name, masters)
             prepared = parameter.dtype in TRAINABLE and all(entry.get(k) is not None for k in keys)
             prepared = prepared and parameter is parameters[i]
             if not prepared:
                 self._unprepared.append(i)
             columns = [
-                sharded.local(entry.get(key)) if key in keys else None
-                for key in ("master", "average", *self._rule.states)
+                sharded.local(entry.get(key)) if key in keys else None for key in column_keys
             ]
             variant = Variant(self._rule, layout.flags, parameter.dtype, has_average)
             tensors = (None, sharded.local(parameter), *columns)
@@ -187,9 +189,10 @@ class State:
 
         # Each "step" becomes a view of the table's counts, so that one addition advances all.
         counts = []
-        for parameter, count in zip(parameters, torch.from_numpy(table.inputs.steps), strict=True):
+        views = torch.from_numpy(table.inputs.steps).unbind()
+        for i, (parameter, count) in enumerate(zip(parameters, views, strict=True)):
             if "step" in (entry := entries.get(parameter, {})):
-                entry["step"] = count.fill_(float(entry["step"]))
+                table.inputs.steps[i], entry["step"] = float(entry["step"]), count
                 counts.append(count)
         table.watch(counts)
 
@@ -211,12 +214,11 @@ class State:
         if averaged:
             yield "average"
 
-    @torch.no_grad()
     def _create(
         self, key: str, parameter: Tensor, layout: Layout, masters: dict[Tensor, Tensor]
-    ) -> Tensor:
+    ) -> Tensor | int:
         if key == "step":
-            return torch.zeros((), dtype=torch.float64)
+            return 0
         if key == "master" and parameter in masters:
             return masters[parameter]
         if key in ("master", "average"):
@@ -224,7 +226,6 @@ class State:
         return new_like(parameter).fill_(layout.state[key])
 
 
-@torch.no_grad()
 def _conform(
     entry: Entry, keys: Sequence[str], parameter: Tensor, name: str, masters: dict[Tensor, Tensor]
 ) -> None:

@@ -10,7 +10,7 @@ from torch._C._dynamo.guards import TensorGuards
 
 def is_addressable(tensor: Tensor) -> bool:
     """Whether `numel` values in a row, starting at `data_ptr`, are exactly the tensor's values."""
-    if not _is_plain(tensor) or tensor.is_neg() or lost_storage(tensor):
+    if not _is_plain(tensor) or tensor.is_neg() or _overruns(tensor):
         return False
     if not tensor.is_contiguous():
         expected = 1
@@ -23,23 +23,28 @@ def is_addressable(tensor: Tensor) -> bool:
 
 def lost_storage(tensor: Tensor) -> bool:
     """Whether the storage was shrunk or freed under the tensor, as offloading code does."""
-    if not _is_plain(tensor) or not tensor.numel():
-        return False
+    return _is_plain(tensor) and _overruns(tensor)
+
+
+def _overruns(tensor: Tensor) -> bool:
     if tensor.is_contiguous():
         span = tensor.numel()
     else:
         span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     end = (int(tensor.storage_offset()) + span) * tensor.element_size()
-    return end > tensor.untyped_storage().nbytes()
+    return end > tensor.untyped_storage().nbytes() and tensor.numel() > 0
 
 
 def lines_up(tensor: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether the same offset means the same element in `tensor` and in `weight`."""
+    return is_addressable(tensor) and is_shaped_like(tensor, weight, dtype)
+
+
+def is_shaped_like(tensor: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     return (
         tensor.dtype is dtype
         and tensor.device == weight.device
         and tensor.shape == weight.shape
-        and is_addressable(tensor)
         and (tensor.stride() == weight.stride() or _strides(tensor) == _strides(weight))
     )
 
@@ -76,4 +81,6 @@ def _is_plain(tensor: Tensor) -> bool:
 def _strides(tensor: Tensor) -> list[int | None]:
     """The strides that matter: one along a single element is arbitrary."""
     sizes = tensor.shape
+    if 1 not in sizes and 0 not in sizes:
+        return [*tensor.stride()]
     return [stride if sizes[i] > 1 else None for i, stride in enumerate(tensor.stride())]

@@ -109,9 +109,9 @@ class GradientColumn:
                 f"the gradient of {name} has shape {tuple(gradient.shape)}, "
                 f"but the parameter has shape {tuple(weight.shape)}"
             )
-        if checks.lost_storage(gradient):
-            raise RuntimeError(f"the storage of the gradient of {name} was freed")
         if checks.lines_up(gradient, weight, dtype or gradient.dtype):
             return gradient if dtype else gradient.detach()  # type: ignore[no-any-return]
+        if checks.lost_storage(gradient):
+            raise RuntimeError(f"the storage of the gradient of {name} was freed")
         copy = torch.empty_like(weight, dtype=dtype or gradient.dtype)
         return copy.copy_(gradient.detach().to_dense())

@@ -36,14 +36,14 @@ class Table:
         self._tensors = [t for row in rows for t in row.tensors if t is not None]
         self._guard = checks.guard(self._tensors)
         self._addressable = list(filter(checks.is_addressable, self._tensors))
-        shared = checks.sharing_memory(self._addressable)
+        walkable = set(map(id, self._addressable)) - checks.sharing_memory(self._addressable)
         shares: dict[tuple[type[Executor], torch.device], dict[int, Row]] = defaultdict(dict)
         for i, row in enumerate(rows):
             if row.dormant:
                 continue
             device = row.weight.device
             kind = backends.executor_class(backends.resolve(backend, device), row.weight.dtype)
-            flat = kind is not EagerExecutor and _is_flat(row, shared)
+            flat = kind is not EagerExecutor and _is_flat(row, walkable)
             shares[kind if flat else EagerExecutor, device][i] = row
         # Those that only queue work come first, so that a GPU is busy while the others run.
         order = sorted(shares, key=lambda key: key[0] is EagerExecutor or key[1].type == "cpu")
@@ -90,12 +90,11 @@ class Table:
             self.inputs.gradients = ()
 
 
-def _is_flat(row: Row, shared: set[int]) -> bool:
+def _is_flat(row: Row, walkable: set[int]) -> bool:
     """Whether a kernel may walk the row's tensors by one offset, with several threads."""
     weight = row.weight
     work = working_dtype(weight.dtype)
-    return (
-        checks.is_addressable(weight)
-        and all(t is None or checks.lines_up(t, weight, work) for t in row.tensors[MASTER:])
-        and shared.isdisjoint(map(id, row.tensors))
+    return id(weight) in walkable and all(
+        t is None or (id(t) in walkable and checks.is_shaped_like(t, weight, work))
+        for t in row.tensors[MASTER:]
     )
