@@ -150,6 +150,7 @@ def _fingerprint(text: str) -> str:
     return hashlib.sha256(f"{text}{_cpu()}{_SOURCES}".encode()).hexdigest()[:24]
 
 
+@cache
 def _cpu() -> tuple[str, str, str]:
     """The target triple, the CPU's name and its features."""
     return cpu_target.target_context.codegen().magic_tuple()  # type: ignore[no-any-return]
