@@ -19,7 +19,7 @@ lint: .venv/dev-ready
 	.venv/bin/mypy
 
 bench: .venv/dev-ready
-	for name in step rules iteration startup; do .venv/bin/python benchmarks/$$name.py || exit; done
+	for name in step rules statistics_cost iteration startup private; do .venv/bin/python benchmarks/$$name.py || exit; done
 
 .venv/demo-ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -60,7 +60,12 @@ def test_params(params, message):
 
 @pytest.mark.parametrize(
     "arguments",
-    [dict(init_scale=0), dict(growth_factor=0.5), dict(backoff_factor=2), dict(floor=2**20)],
+    [
+        dict(init_scale=0),
+        dict(growth_factor=0.5),
+        dict(backoff_factor=2),
+        dict(floor=8, init_scale=4),
+    ],
 )
 def test_dynamic_scale(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):

@@ -141,6 +141,11 @@ def test_the_dynamic_scale_stops_at_its_ceiling():
     assert scales_under(gs.DynamicScale(2, growth_interval=1, ceiling=6), "++++") == [2, 4, 6, 6]
 
 
+def test_defaults_of_the_dynamic_scale_give_way():
+    assert scales_under(gs.DynamicScale(ceiling=8), "-+") == [8, 4]
+    assert scales_under(gs.DynamicScale(init_scale=2**60), "-+") == [2**60, 2**59]
+
+
 def test_a_fixed_scale_skips_and_stays():
     assert scales_under(128, "+--+") == [128] * 4
 

@@ -79,6 +79,15 @@ def test_an_overflow_leaves_running_statistics_finite(good_steps):
     assert model.eval()(torch.randn(5, 4)).isfinite().all()
 
 
+@pytest.mark.parametrize("ending", ["step", "zero_grad"])
+def test_statistics_are_restored_also_when_no_gradient_is_applied(ending):
+    model = mlp(norm=True)
+    opt, before = gs.SGD(model), statistics(model)
+    opt.backward(loss_of(model, poisoned()), weight=0)
+    getattr(opt, ending)()
+    assert_identical(statistics(model), before)
+
+
 def test_a_variance_that_overflows_alone_is_restored_with_its_mean():
     model = nn.Sequential(nn.Identity(), nn.BatchNorm1d(4, affine=False), nn.Linear(4, 1)).half()
     opt, before = gs.SGD(model, loss_scale=1), statistics(model)

@@ -127,6 +127,7 @@ class Optimizer(torch.optim.Optimizer):
         if not self._entries and interop.is_probe(self):
             self._allocate()
         else:
+            self._guard.at_step()
             self._update(self._settings.read(self, self._progress.updates), self._source.take())
         return loss
 
@@ -157,8 +158,6 @@ class Optimizer(torch.optim.Optimizer):
         torch.clear_autocast_cache()
         table.update(measurement)  # pass 2
 
-        if self._guard.records:
-            self._guard.protect()
         if self._summaries and self._summaries.is_due(counts[0] + 1):
             self._summaries.write(self._prefix, self.report, reading.rates, found, roster)
         if measurement.ready:
@@ -242,6 +241,7 @@ class Optimizer(torch.optim.Optimizer):
         if not self._source.probed:
             self._source.let_go()
         self._source.probed = False
+        self._guard.at_zero_grad()
         if not set_to_none:
             return super().zero_grad(set_to_none)
         for group in self.param_groups:

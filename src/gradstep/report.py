@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
 
 from gradstep.kernels.measurement import Measurement
 
 
-@dataclass(frozen=True)
-class TensorReport:
+class TensorReport(NamedTuple):
     """Of one gradient, unscaled and before clipping."""
 
     norm: float
@@ -69,20 +70,15 @@ class Report:
         if self._measurement is None:
             return {}
         if self._tensors is None:
-            statistics = (self._measurement.read_statistics() * self._unscale).tolist()
-            self._tensors = {
-                # A kernel's maximum may pass over a NaN, which its sum does not.
-                name: TensorReport(norm, total / max(size, 1), total if total != total else largest)
-                for name, size, present, (norm, total, largest) in zip(
-                    *self._rows, statistics, strict=True
-                )
-                if present
-            }
+            names, sizes, present = self._rows
+            statistics = self._measurement.read_statistics() * self._unscale
+            _, totals, maxima = statistics.T
+            totals /= np.maximum(sizes, 1)
+            np.copyto(maxima, totals, where=np.isnan(totals))  # a kernel's maximum may miss a NaN
+            reports = map(TensorReport._make, statistics.tolist())
+            self._tensors = dict(compress(zip(names, reports, strict=True), present))
         return self._tensors
 
     def __repr__(self) -> str:
-        fields: dict[str, Any] = {
-            name: getattr(self, name)
-            for name in ("applied", "updates", "skips", "grad_norm", "loss_scale")
-        }
-        return f"Report({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
+        names = "applied", "updates", "skips", "grad_norm", "loss_scale"
+        return f"Report({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"

@@ -84,7 +84,7 @@ class StatisticsGuard:
     """
 
     def __init__(self, layers: Iterable[nn.Module]) -> None:
-        self.records = []
+        self._records = []
         for layer in layers:
             names = [
                 name
@@ -93,16 +93,28 @@ class StatisticsGuard:
             ]
             if names and not isinstance(layer, torch.jit.ScriptModule):
                 record = _last_finite.get(id(layer)) or _LastFinite(layer, names)
-                self.records.append(_last_finite.setdefault(id(layer), record))
-        self._places = [(record, name) for record in self.records for name in record.names]
+                self._records.append(_last_finite.setdefault(id(layer), record))
+        self._places = [(record, name) for record in self._records for name in record.names]
         self._buffers: list[Any] = []
         self._batches: list[_Batch] = []
+        self._stepped = False
 
     def remember(self) -> None:
-        for record in self.records:
+        for record in self._records:
             record.remember()
 
-    def protect(self) -> None:
+    def at_step(self) -> None:
+        if self._places:
+            self._protect()
+            self._stepped = True
+
+    def at_zero_grad(self) -> None:
+        """A `GradScaler` that finds an overflow does not call `step` at all."""
+        if self._places and not self._stepped:
+            self._protect()
+        self._stepped = False
+
+    def _protect(self) -> None:
         buffers = [record.layer._buffers.get(name) for record, name in self._places]
         if not (same_objects(buffers, self._buffers) and all(map(_Batch.holds, self._batches))):
             kinds = defaultdict(list)
@@ -116,7 +128,7 @@ class StatisticsGuard:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts from the statistics of the copied layers."""
-        return StatisticsGuard, ([record.layer for record in self.records],)
+        return StatisticsGuard, ([record.layer for record in self._records],)
 
 
 class _Batch:

@@ -5,6 +5,10 @@ from typing import Literal
 
 from gradstep.ranges import POSITIVE, Range, check_count
 
+_START = 2.0**16
+# 62 halvings apart, so that the whole range is tried before 100 skips in a row raise.
+_FLOOR, _CEILING = 2.0**-14, 2.0**48
+
 
 @dataclass(frozen=True)
 class DynamicScale:
@@ -17,20 +21,28 @@ class DynamicScale:
     TensorFlow 1's is `DynamicScale(backoff_factor=0.8, backoff_interval=2, floor=1)`.
     """
 
-    init_scale: float = 2.0**16
+    init_scale: float = _START
     growth_factor: float = 2.0
     backoff_factor: float = 0.5
     growth_interval: int = 2000
     enabled: bool = True
-    # 62 halvings apart, so that the whole range is tried before 100 skips in a row raise.
-    floor: float = 2.0**-14
-    ceiling: float = 2.0**48
+    floor: float = _FLOOR
+    ceiling: float = _CEILING
     backoff_interval: int = 1
 
     def __post_init__(self) -> None:
-        floor = POSITIVE.check("floor", self.floor)
-        ceiling = Range(floor, 2.0**127, "[]").check("ceiling", self.ceiling)
-        Range(floor, ceiling, "[]").check("init_scale, between floor and ceiling,", self.init_scale)
+        start = Range(0, 2.0**127, "(]").check("init_scale", self.init_scale)
+        floor, ceiling = (
+            POSITIVE.check("floor", self.floor),
+            POSITIVE.check("ceiling", self.ceiling),
+        )
+        # A value that was left at its default gives way to those that were given.
+        if start == _START:
+            start = min(max(start, floor), ceiling)
+        floor = min(floor, start) if floor == _FLOOR else floor
+        ceiling = max(ceiling, start) if ceiling == _CEILING else ceiling
+        Range(floor, ceiling, "[]").check("init_scale, between floor and ceiling,", start)
+        vars(self).update(init_scale=start, floor=floor, ceiling=ceiling)
         Range(1, float("inf")).check("growth_factor", self.growth_factor)
         Range(0, 1, "(]").check("backoff_factor", self.backoff_factor)
         check_count("growth_interval", self.growth_interval)
