@@ -1,156 +1,29 @@
-"""The format of `state_dict`, and loading that either succeeds or changes nothing.
-
-The shape is torch's, `{"state", "param_groups"}`. What is ours stands inside each group, under
-`KEY`, because `torch.distributed.checkpoint` drops other keys at the top.
-"""
+"""Checks the parts of a saved state against an optimizer, and copies them."""
 
 from __future__ import annotations
 
 import copy
-import sys
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradstep import sharded, state
 from gradstep.aliases import Group
-from gradstep.gradients import Gradients
+from gradstep.checkpoint.format import COUNTS, FIELDS, FORMAT, KEY, NOT_SETTINGS, list_keys
 from gradstep.kernels.element import HALF
 from gradstep.ranges import CLIP_NORM, FRACTION, NOT_NEGATIVE, POSITIVE
-from gradstep.report import Report
 from gradstep.selection import plain_name
 from gradstep.state import Entry
 
 if TYPE_CHECKING:
     from gradstep.optimizer import Optimizer
 
-KEY = "gradstep"
-FORMAT = 1
-
-_COUNTS = ("updates", "skips", "skips_in_a_row", "good_steps", "bad_steps")
-_FIELDS = {"format_version", "rule", "entries", "clip_norm", "average", "loss_scale", "kept"}
-_FIELDS |= {"functions", "privacy", *_COUNTS}
-_NOT_SETTINGS = {"params", "param_names", KEY, "foreach", "fused", "capturable", "differentiable"}
 _ABSENT_IN_OLDER_TORCH = {"maximize", "decoupled_weight_decay"}
 
 
-def save(optimizer: Optimizer) -> dict[str, Any]:
-    roster, progress, scaler = optimizer._roster, optimizer._progress, optimizer._scaler
-    entries = [dict(optimizer.state.get(parameter, {})) for parameter in roster.parameters]
-    for entry in entries:
-        if isinstance(entry.get("step"), Tensor):
-            entry["step"] = entry["step"].clone()  # a view of all counts
-    if (kept := optimizer._source.kept) is not None:
-        kept.align(roster.parameters)
-        for entry, gradient in zip(entries, kept.copies(), strict=True):
-            if gradient is not None:
-                entry["gradient"] = gradient
-    run = {
-        "format_version": FORMAT,
-        "rule": type(optimizer).rule_name(),
-        "updates": progress.updates,
-        "skips": progress.skips,
-        "skips_in_a_row": progress.skips_in_a_row,
-        "loss_scale": scaler.policy and scaler.scale,
-        "good_steps": scaler.good_steps,
-        "bad_steps": scaler.bad_steps,
-        "clip_norm": _number(optimizer.clip_norm),
-        "average": _number(optimizer.average),
-        "privacy": optimizer._source.save(),
-        "kept": kept and (kept.unit, kept.examples, kept.loss_scale),
-    }
-    groups, start = [], 0
-    for hyperparameters in optimizer._settings.follow(optimizer.param_groups):
-        hyperparameters.adopt_schedule()
-        group = hyperparameters.group
-        indices = range(start, start := start + len(group["params"]))
-        saved = {
-            key: _plain(value)
-            for key, value in group.items()
-            if key not in _NOT_SETTINGS and not callable(value)
-        }
-        saved["params"] = list(indices)
-        if names := roster.given_names(group):
-            saved["param_names"] = names
-        # What each parameter had, so that a loss shows.
-        saved[KEY] = run | {"entries": [_listing(entries[i]) for i in indices]}
-        functions = {"lr": hyperparameters.schedule, "average": optimizer.average}
-        saved[KEY]["functions"] = [name for name, value in functions.items() if callable(value)]
-        groups.append(saved)
-    return {"state": {i: entry for i, entry in enumerate(entries) if entry}, "param_groups": groups}
-
-
-@torch.inference_mode(False)  # state outlives an evaluation in which it is loaded
-def load(optimizer: Optimizer, saved: Any) -> None:
-    roster = optimizer._roster
-    optimizer._settings.follow(optimizer.param_groups)
-    saved_state, saved_groups = _check_outline(saved)
-    run = _read_run(saved_groups, optimizer)
-    entries: list[Entry] = []
-    settings = []
-    for group, saved_group, order in _pair_groups(optimizer, saved_groups):
-        settings.append(_read_settings(saved_group, group, optimizer, ours=run is not None))
-        for parameter, position in zip(group["params"], order, strict=True):
-            name, key = roster.names[len(entries)], saved_group["params"][position]
-            entry = saved_state.get(key, {})
-            if not isinstance(entry, Mapping):
-                raise ValueError(f"the state is damaged: the entry of {name} is no dict")
-            if run is None:
-                entry = _from_torch(entry, name, optimizer.initial_state(settings[-1]), optimizer)
-            # torch.distributed.checkpoint, which keys by name, drops what frozen parameters had.
-            elif entry or parameter.requires_grad or not isinstance(key, str):
-                _check_whole(entry, saved_group[KEY]["entries"][position], name)
-            entries.append(_read_entry(entry, parameter, name, optimizer, ours=run is not None))
-    if run is None:
-        steps = (int(entry["step"]) for entry in entries if "step" in entry)
-        run = (
-            dict.fromkeys(_FIELDS) | dict.fromkeys(_COUNTS, 0) | {"updates": max(steps, default=0)}
-        )
-    if optimizer.average is None and "average" in (run["functions"] or ()):
-        raise ValueError(
-            "the state holds a Polyak average whose decay was a function, which is not saved: "
-            "pass it to the optimizer as average= again"
-        )
-    optimizer._source.check_saved(run["privacy"], has_gradients=run["kept"] is not None)
-    _commit(optimizer, run, settings, entries)
-
-
-@torch.no_grad()
-def _commit(
-    optimizer: Optimizer, run: dict[str, Any], settings: list[Group], entries: list[Entry]
-) -> None:
-    parameters, progress = optimizer._roster.parameters, optimizer._progress
-    groups = optimizer._settings.follow(optimizer.param_groups)
-    for hyperparameters, values in zip(groups, settings, strict=True):
-        hyperparameters.restore(values)
-    gradients = [entry.pop("gradient", None) for entry in entries]
-    optimizer._source.restart(
-        run["kept"] and Gradients(parameters, gradients, *run["kept"]), run["privacy"]
-    )
-    masters = state.other_masters(optimizer.state)
-    for parameter, entry in zip(parameters, entries, strict=True):
-        if "master" in entry and parameter in masters:
-            entry["master"] = masters[parameter].copy_(entry["master"])
-    optimizer.state = defaultdict(
-        dict, {p: e for p, e in zip(parameters, entries, strict=True) if e}
-    )
-    optimizer._state.forget()
-    progress.updates, progress.skips = run["updates"], run["skips"]
-    progress.skips_in_a_row = run["skips_in_a_row"]
-    if run["loss_scale"] is not None:
-        optimizer._scaler.restart(run["loss_scale"], run["good_steps"], run["bad_steps"])
-    if run["clip_norm"] is not None:
-        optimizer.clip_norm = run["clip_norm"]
-    if run["average"] is not None and not callable(optimizer.average):
-        optimizer.average = run["average"]
-    optimizer.report = Report((progress.updates, progress.skips))
-
-
-def _check_outline(saved: Any) -> tuple[Mapping[Any, Any], Sequence[Group]]:
+def check_outline(saved: Any) -> tuple[Mapping[Any, Any], Sequence[Group]]:
     if not isinstance(saved, Mapping):
         raise TypeError(f"an optimizer's state is a dict, not a {type(saved).__name__}")
     if missing := {"state", "param_groups"} - saved.keys():
@@ -173,7 +46,7 @@ def _check_outline(saved: Any) -> tuple[Mapping[Any, Any], Sequence[Group]]:
     return entries, groups
 
 
-def _read_run(groups: Sequence[Group], optimizer: Optimizer) -> dict[str, Any] | None:
+def read_run(groups: Sequence[Group], optimizer: Optimizer) -> dict[str, Any] | None:
     """Our own entries, checked, or None for a state that torch wrote."""
     if all(KEY not in group and "foreach" in group for group in groups):
         return None
@@ -187,7 +60,7 @@ def _read_run(groups: Sequence[Group], optimizer: Optimizer) -> dict[str, Any] |
                 f"the state has format version {version}, which is newer than this gradstep "
                 f"({FORMAT}): upgrade gradstep"
             )
-        if missing := _FIELDS - run.keys():
+        if missing := FIELDS - run.keys():
             raise ValueError(f"the state is incomplete: {min(missing)!r} is missing")
         if version != FORMAT:
             raise ValueError(f"the state is damaged: its format version is {version!r}")
@@ -198,7 +71,7 @@ def _read_run(groups: Sequence[Group], optimizer: Optimizer) -> dict[str, Any] |
     run = dict(groups[0][KEY])
     if run["rule"] != (rule := type(optimizer).rule_name()):
         raise ValueError(f"the state was saved by {run['rule']}, another rule than {rule}")
-    for key in _COUNTS:
+    for key in COUNTS:
         if type(run[key]) is not int or run[key] < 0:
             raise ValueError(f"the state is damaged: {key} is {run[key]!r}")
     for key, allowed in ("loss_scale", POSITIVE), ("clip_norm", CLIP_NORM), ("average", FRACTION):
@@ -215,7 +88,7 @@ def _read_run(groups: Sequence[Group], optimizer: Optimizer) -> dict[str, Any] |
     return run
 
 
-def _pair_groups(
+def pair_groups(
     optimizer: Optimizer, saved_groups: Sequence[Group]
 ) -> list[tuple[Group, Group, Sequence[int]]]:
     """Each live group, its saved group, and where each of its parameters stands in that."""
@@ -266,8 +139,8 @@ def _comparable(groups: list[list[str] | None]) -> list[list[str] | None]:
     return [names and [name.removeprefix("module.") for name in names] for names in groups]
 
 
-def _read_settings(saved: Group, group: Group, optimizer: Optimizer, ours: bool) -> Group:
-    settings = {key: copy.deepcopy(v) for key, v in saved.items() if key not in _NOT_SETTINGS}
+def read_settings(saved: Group, group: Group, optimizer: Optimizer, ours: bool) -> Group:
+    settings = {key: copy.deepcopy(v) for key, v in saved.items() if key not in NOT_SETTINGS}
     wanted = {key for key, value in optimizer.defaults.items() if not callable(value)} | {"lr"}
     missing = wanted - settings.keys() - (set() if ours else _ABSENT_IN_OLDER_TORCH)
     if missing:
@@ -282,7 +155,7 @@ def _read_settings(saved: Group, group: Group, optimizer: Optimizer, ours: bool)
     return settings
 
 
-def _from_torch(
+def from_torch(
     entry: Mapping[str, Any], name: str, needed: Mapping[str, float], optimizer: Optimizer
 ) -> Entry:
     found = {key: value for key, value in entry.items() if value is not None}
@@ -295,15 +168,15 @@ def _from_torch(
     return found
 
 
-def _check_whole(entry: Mapping[str, Any], listing: Any, name: str) -> None:
+def check_whole(entry: Mapping[str, Any], listing: Any, name: str) -> None:
     if missing := set(str(listing).split()) - entry.keys():
         raise ValueError(f"the state is incomplete: the {min(missing)} of {name} is missing")
-    if _listing(entry) != listing:
+    if list_keys(entry) != listing:
         raise ValueError(f"the state is damaged: {name} should have only {listing!r}")
 
 
 @torch.no_grad()
-def _read_entry(
+def read_entry(
     entry: Mapping[str, Any], parameter: Tensor, name: str, optimizer: Optimizer, ours: bool
 ) -> Entry:
     """Copies, on the parameter's device. They are never cast to its half precision."""
@@ -325,20 +198,3 @@ def _read_entry(
         elif key != "master" or parameter.dtype in HALF:
             result[key] = state.new_like(parameter).copy_(value.to_dense())
     return result
-
-
-def _listing(entry: Mapping[str, Any]) -> str:
-    return sys.intern(" ".join(sorted(map(str, entry))))
-
-
-def _number(option: Any) -> float | None:
-    return None if option is None or callable(option) else float(option)
-
-
-def _plain(value: Any) -> Any:
-    """A snapshot that `weights_only=True` can load, which NumPy's numbers are not."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.detach().clone() if isinstance(value, Tensor) else value
