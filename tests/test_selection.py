@@ -47,6 +47,13 @@ def test_refusals(model, patterns, exclude, message):
         gs.select(model, *patterns, exclude=exclude)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_can_be_selected_from():
+    model = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    report = gs.SGD(gs.select(model, "0")).minimize(model(torch.randn(3, 2)).sum())
+    assert list(report.tensors) == ["0.weight", "0.bias"]
+
+
 def test_groups_take_every_form(model):
     extra = nn.Parameter(torch.zeros(1))
     groups = [

@@ -105,7 +105,7 @@ def unpack(params: Any) -> Iterator[Selection | tuple[str | None, Tensor]]:
 def _unwrap(module: nn.Module) -> nn.Module:
     if isinstance(module, DistributedDataParallel | DataParallel):
         return _unwrap(module.module)
-    compiled = module._modules.get("_orig_mod")
+    compiled = dict(module.named_children()).get("_orig_mod")
     return module if compiled is None else _unwrap(compiled)
 
 

@@ -78,6 +78,8 @@ FAST = {
         ),
         (16, 5, 1),
     ),
+    "more pixels": (lambda: stack(nn.Conv2d(64, 64, (3, 5), (1, 2), (1, 5), (1, 2))), (64, 4, 3)),
+    "long strides": (lambda: stack(nn.Conv2d(8, 32, (3, 2), (4, 5), (1, 2), (1, 2))), (8, 12, 11)),
     "channels last": (
         lambda: stack(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 3, 3)).to(
             memory_format=torch.channels_last

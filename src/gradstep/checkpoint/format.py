@@ -4,14 +4,9 @@ Its shape is torch's, `{"state", "param_groups"}`. What is ours stands inside ea
 `KEY`, because `torch.distributed.checkpoint` drops other keys at the top.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    pass
+from typing import Any
 
 KEY = "gradstep"
 FORMAT = 1
@@ -23,4 +18,5 @@ NOT_SETTINGS = {"params", "param_names", KEY, "foreach", "fused", "capturable", 
 
 
 def list_keys(entry: Mapping[str, Any]) -> str:
+    """Interned, so that a file holds each listing once."""
     return sys.intern(" ".join(sorted(map(str, entry))))

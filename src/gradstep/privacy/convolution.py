@@ -56,18 +56,21 @@ class Patches(Term):
         )
 
     def measure(self) -> tuple[Tensor, Summand]:
-        pixels, (outputs, channels) = math.prod(self._images.shape[3:]), self.shape[:2]
-        # In multiplications. An element that goes through memory costs about as much as 64.
-        moved = pixels**2 + self._positions**2 * math.prod(self.shape[2:]) // 4
-        gram = pixels**2 * channels + self._positions**2 * outputs + 64 * moved
+        pixels, positions = math.prod(self._images.shape[3:]), self._positions
+        channels, taps = self.shape[1], math.prod(self.shape[2:])
+        # Costs for an example, in multiplications. An element through memory is about 64 of them.
+        by_shifts = pixels**2 * (channels + 64) + 16 * positions**2 * taps
+        by_patches = positions * (positions + 32) * channels * taps
+        gram = min(by_shifts, by_patches) + positions**2 * self.shape[0]
         written_out = 64 * math.prod(self.shape) * (1 if self.is_kept() else 4)
         if self._frames > 1 or self._geometry.groups > 1 or gram > written_out:
             return super().measure()
-        size = max(CACHE // pixels**2, 1)
+        patch_gram, held = self._gram_by_patches, positions * channels * taps
+        if by_shifts < by_patches:
+            patch_gram, held = self._gram_by_shifts, pixels**2
+        size = max(CACHE // held, 1)
         parts = zip(self._images[:, 0].split(size), self._rows[:, 0].split(size), strict=True)
-        norms = [
-            norms_from_grams(self._patch_gram(wide(x)), _gram(wide(rows))) for x, rows in parts
-        ]
+        norms = [norms_from_grams(patch_gram(wide(x)), _gram(wide(rows))) for x, rows in parts]
         return resolve_doubts(torch.cat(norms), self), self
 
     def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None:
@@ -83,18 +86,28 @@ class Patches(Term):
             *(False, [0] * len(stride), copies * groups, (False, True, False)),
         )[1]
 
-    def _by_unfolding(self, images: Tensor, rows: Tensor) -> Tensor:
-        stride, padding, dilation, groups = self._geometry
-        images = F.pad(images, [side for side in reversed(padding) for _ in range(2)])
-        steps, blocks = images.stride()[2:], len(images) * groups
-        patches = images.as_strided(
-            (*images.shape[:2], *self.shape[2:], *rows.shape[2:]),
-            (*images.stride()[:2], *map(math.prod, zip(steps * 2, dilation + stride, strict=True))),
-        )
-        patches = patches.reshape(blocks, -1, self._positions)
-        return rows.reshape(blocks, -1, self._positions) @ patches.mT
+    def _patches(self, images: Tensor) -> Tensor:
+        """A view: images x channels x taps... x positions..."""
+        stride, padding, dilation, _ = self._geometry
+        if any(padding):
+            images = F.pad(images, [side for side in reversed(padding) for _ in range(2)])
+        steps = map(math.prod, zip(images.stride()[2:] * 2, dilation + stride, strict=True))
+        shape = *images.shape[:2], *self.shape[2:], *self._rows.shape[3:]
+        return images.as_strided(shape, (*images.stride()[:2], *steps))
 
-    def _patch_gram(self, images: Tensor) -> Tensor:
+    def _by_unfolding(self, images: Tensor, rows: Tensor) -> Tensor:
+        blocks = len(images) * self._geometry.groups, -1, self._positions
+        return rows.reshape(blocks) @ self._patches(images).reshape(blocks).mT
+
+    def _gram_by_patches(self, images: Tensor) -> Tensor:
+        # With the channels last, unfolding copies long runs of memory.
+        patches = self._patches(images.movedim(1, -1).contiguous().movedim(-1, 1))
+        sides = images.dim() - 2
+        order = 0, *range(2 + sides, 2 + 2 * sides), *range(2, 2 + sides), 1
+        rows = patches.permute(order).reshape(len(images), self._positions, -1)
+        return rows @ rows.mT
+
+    def _gram_by_shifts(self, images: Tensor) -> Tensor:
         """The Gram matrix of the patches is a sum of shifted ones of the pixels."""
         stride, padding, dilation, _ = self._geometry
         # With the examples last, each shift moves long runs of memory.
