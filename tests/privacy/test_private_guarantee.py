@@ -340,12 +340,52 @@ def test_examples_that_mix_are_refused(mix, bad_example):
         opt.backward(mix(model(x)))
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda model, x: torch.einsum("bi,oi->bo", x, model[0].weight),
+        lambda model, x: (model[0].weight @ x.T).T,
+        lambda model, x: x[:, :2] + model[0](x) @ model[2].weight.T,  # as LoRA starts
+    ],
+)
+def test_mixing_is_seen_behind_any_product(forward):
+    model, opt, _ = setup()
+    nn.init.zeros_(model[2].weight)
+    with pytest.raises(RuntimeError, match="examples mix"):
+        opt.backward(MIXES["centring"](forward(model, DATA)))
+
+
+def test_a_matrix_that_starts_as_the_identity_is_watched():
+    model, opt, _ = setup()
+    opt.minimize((torch.eye(40) @ model(DATA)).sum(1))
+    with pytest.raises(RuntimeError, match="examples mix"):
+        opt.backward(((torch.eye(40) + 0.1) @ model(DATA)).sum(1))
+
+
+def test_an_empty_lot_cannot_be_passed_over():
+    model, opt, privacy = setup(lot_size=0.5, seed=1)
+    with pytest.raises(RuntimeError, match="empty lot"):
+        for lot in privacy.lots(DATA, steps=50):
+            for x in lot:
+                opt.minimize(losses_of(model, x))
+
+
+def test_a_state_saved_between_two_releases_is_not_charged_twice():
+    model, opt, privacy = setup(lot_size=40)
+    for (x,) in privacy.lots(DATA, steps=3):
+        opt.minimize(losses_of(model, x))
+        saved = opt.state_dict()
+        opt.minimize(losses_of(model, x))
+    opt.load_state_dict(saved)
+    assert privacy.epsilon(DELTA) == true_epsilon((1, 2 / math.sqrt(2), 3))
+
+
 def test_mixing_that_starts_later_is_refused():
     model, opt, _ = setup()
 
     def losses(share, dim):
         h = model(DATA)
-        return (h - share * h.mean(dim, keepdim=True)).square().sum(1)
+        return (h - share * h.mean(dim, keepdim=True).expand_as(h)).square().sum(1)
 
     for share, dim in (0.5, 1), (0.0, 0):
         opt.minimize(losses(torch.tensor(share), dim))

@@ -308,6 +308,55 @@ def test_rows_that_the_data_reorders_are_followed():
         assert_near(opt.sum_of(squares(model, batch)), expected)
 
 
+def segments(lengths):
+    return torch.block_diag(*(torch.ones(1, n) for n in lengths))
+
+
+@pytest.mark.filterwarnings("ignore:.*no fast path")
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda y, lengths: segments(lengths) @ y,
+        lambda y, lengths: (segments(lengths) * y).sum(1),
+        lambda y, lengths: (segments(lengths) * y[None]).sum(1),
+        lambda y, lengths: torch.stack([part.sum() for part in y[None].split(lengths, 1)]),
+        lambda y, lengths: torch.segment_reduce(y, "sum", lengths=torch.tensor(lengths)),
+    ],
+)
+def test_packed_examples_that_start_out_equally_long_are_followed(pool):
+    model, x = linear(5, 1), torch.randn(12, 5)
+    opt, weights = Recorder(model, 0.1), list(model.parameters())
+    for lengths in [3, 3, 3, 3], [9, 1, 1, 1]:
+        losses = pool(F.linear(x, *weights)[:, 0].tanh(), lengths)
+        examples = [torch.autograd.grad(loss, weights, retain_graph=True) for loss in losses]
+        assert_near(opt.sum_of(losses), clipped_sum(examples, 0.1))
+
+
+def test_an_infinite_bound_is_no_fault():
+    def losses_of(model, x):
+        return torch.minimum(model(x) + 5, torch.full_like(x, math.inf)).square().sum(1)
+
+    check_against_loop(linear(), losses_of, torch.randn(6, 5))
+
+
+def test_a_complex_filter():
+    def forward(m, x):
+        return torch.fft.irfft(torch.fft.rfft(x) * torch.view_as_complex(m.w))
+
+    check_against_loop(Net(forward, w=torch.randn(5, 2)), squares, torch.randn(6, 8), slow=True)
+
+
+def test_common_models_are_probed_once(monkeypatch):
+    probes, probe = [], gs.privacy.ownership.probe
+    monkeypatch.setattr(gs.privacy.ownership, "probe", lambda tape: probes.append(1) or probe(tape))
+    for name, (make, shape) in FAST.items():
+        model, _ = make(), probes.clear()
+        opt = Recorder(model, 1)
+        for size in 7, 7, 4:
+            opt.minimize(squares(model, torch.randn(size, *shape)))
+        assert len(probes) == 1, name
+
+
 def test_a_hook_on_a_parameter_is_honoured():
     model = linear()
     model.bias.register_hook(torch.zeros_like)

@@ -53,6 +53,20 @@ def test_language_models(make, examples):
     check_against_loop(make().eval(), losses_of, tokens, mask, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("make", [gpt2, llama, lora, bert])
+def test_batches_of_other_sizes_and_lengths_are_not_probed_again(make, monkeypatch):
+    probes, probe = [], gs.privacy.ownership.probe
+    monkeypatch.setattr(gs.privacy.ownership, "probe", lambda tape: probes.append(1) or probe(tape))
+    model = make().eval()
+    opt = Recorder(model, clip=0.5)
+    losses_of = lambda *arguments: token_losses(*arguments).sum(1)  # noqa: E731
+    for shape in (5, 4), (4, 8), (3, 3):
+        batch = torch.randint(11, shape), torch.ones(shape).long()
+        expected = clipped_sum(example_gradients(model, losses_of, *batch), 0.5)
+        assert_near(opt.sum_of(losses_of(model, *batch)), expected, 1e-4)
+    assert len(probes) == 1
+
+
 def class_losses(model, x, y):
     return F.cross_entropy(model(x).logits, y, reduction="none")
 

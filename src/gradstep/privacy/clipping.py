@@ -114,7 +114,7 @@ def _plan(tape: Tape, ownership: Ownership) -> tuple[dict[int, list[_Use]], set[
                 continue
             kind, layout = layers.KINDS.get(tape.kinds[position]), ownership.layouts.get(position)
             make = None
-            if kind is not None and layout is not None:
+            if kind is not None and layout is not None and tape.is_real(Edge(position, 0)):
                 shapes = tape.shape(edge), tape.shape(Edge(position, 0))
                 make = kind(Site(tape.nodes[position], index, *shapes, layout, tape.examples))
             if make is None:

@@ -15,11 +15,15 @@ class Ledger:
     releases: Counter[Release] = field(default_factory=Counter)
     lots: int = 0  # drawn so far
     draws: int = 0  # of noise. With a seed, these two are the positions of the generators.
+    outgrown: set[Release] = field(default_factory=set)  # what lots cost before a further release
     _loaded: Counter[Release] = field(default_factory=Counter)
 
     def absorb(self, saved: "Ledger") -> None:
         """Takes in a checkpoint's ledger. No count goes down, so no seeded noise is used twice."""
-        if not saved.releases <= self.releases:
+        surplus = saved.releases - self.releases
+        if surplus.total() == 1 and surplus.keys() <= self.outgrown and saved.draws < self.draws:
+            surplus.clear()  # saved between two releases from one lot
+        if surplus:
             # It is not our own past, so what we have spent ourselves comes on top.
             own = self.releases - self._loaded
             self._loaded |= saved.releases

@@ -6,76 +6,80 @@ takes in a constant which could be the batch.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
+from gradstep.privacy import calls
+from gradstep.privacy.replay import saved_tensors
 from gradstep.privacy.tape import Edge, Tape
 
-# For these nodes: which input is the data, and under which name it is saved.
-_DATA = {"AddmmBackward0": (1, "mat1"), "MmBackward0": (0, "self"), "MvBackward0": (0, "self")}
-_DATA |= dict.fromkeys(
-    ("ConvolutionBackward0", "NativeLayerNormBackward0", "NativeGroupNormBackward0"), (0, "input")
-)
+# For each input of these nodes that may be data: the output's dimensions that come from it.
+_DATA: dict[str, dict[int, tuple[int, ...]]] = {
+    "MmBackward0": {0: (0,), 1: (1,)},
+    "AddmmBackward0": {1: (0,), 2: (1,)},
+    "BmmBackward0": {0: (0, 1), 1: (0, 2)},
+    "MvBackward0": {0: (0,)},
+    "ConvolutionBackward0": {0: (0,)},
+    "NativeGroupNormBackward0": {0: (0,)},
+}
 _LOOKUPS = ("Embedding", "Index", "Gather", "Take", "NllLoss")
+
+Shapes = Mapping[int, tuple[int, ...]]
 
 
 def refuse(
-    tape: Tape,
-    shared: Mapping[int, tuple[int, ...]],
-    earlier: Any,
-    roots: Sequence[nn.Module],
-    names: Sequence[str],
+    tape: Tape, shared: Shapes, cleared: Shapes, roots: Sequence[nn.Module], names: Sequence[str]
 ) -> None:
-    """`earlier` is what a graph of the same form showed, for a batch of maybe another size."""
-    own = {
-        tensor.untyped_storage().data_ptr()
-        for root in roots
-        for tensor in (*root.buffers(), *root.parameters())
-        if not tensor.is_sparse
-    }
+    """`cleared` were shared in a graph of the same form, for a batch of maybe another size."""
+    tensors = (x for root in roots for x in (*root.buffers(), *root.parameters()))
+    own = {_storage(x) for x in tensors if not x.is_sparse}
+    given = calls.rows_given(tape.operations())
     for position, shape in shared.items():
-        if earlier is not None and earlier.shared.get(position) == shape:
-            continue  # it was cleared before, and has not grown with the batch
-        if _could_be_batch(shape, tape.examples) and _takes_data(tape, position, own):
-            name = names[min(tape.parameters_behind(position))]
-            raise RuntimeError(
-                f"the examples mix: an example's loss depends on other examples' rows of the "
-                f"output of {name} (shape {shape}), so clipping cannot bound its effect. Batch "
-                "statistics, contrastive losses and a mean over the batch do that. If that output "
-                f"does not come from the batch, use a batch size that does not divide {shape[0]}."
-            )
+        if cleared.get(position) == shape:
+            continue  # it has not grown with the batch
+        for size in (shape[dim] for dim in _dimensions_from_data(tape, position, own)):
+            if size % tape.examples == 0 or size in given - {1}:
+                name = names[min(tape.parameters_behind(position))]
+                raise RuntimeError(
+                    "the examples mix: an example's loss depends on other examples' rows of the "
+                    f"output of {name} (shape {shape}), so clipping cannot bound its effect. Batch "
+                    "statistics, contrastive losses and a mean over the batch do that. If that "
+                    "output is not made from the batch, keep its input in a buffer of the model, "
+                    f"or use a batch size that does not divide {size}."
+                )
 
 
-def _could_be_batch(shape: tuple[int, ...], examples: int) -> bool:
-    leading = shape[: 2 if len(shape) > 2 else 1]
-    return shape[:1] != (1,) and any(size % examples == 0 for size in leading)
-
-
-def _takes_data(tape: Tape, position: int, own: set[int]) -> bool:
+def _dimensions_from_data(tape: Tape, position: int, own: set[int]) -> Sequence[int]:
+    """Those of a node's output that come from a constant which is no part of the model."""
     kind, node, inputs = tape.kinds[position], tape.nodes[position], tape.inputs[position]
-    if kind in _DATA:
-        index, saved_as = _DATA[kind]
-        if inputs[index] is not None:
-            return False
-        data = getattr(node, f"_saved_{saved_as}")
-        return data is None or data.untyped_storage().data_ptr() not in own
+    shape = tape.shape(Edge(position, 0))
+    leading = () if shape[:1] == (1,) else range(min(len(shape), 2 if len(shape) > 2 else 1))
     if kind.startswith(_LOOKUPS):
         indices = getattr(node, "_saved_indices", ())
-        return not any(
-            x is not None and (x.untyped_storage().data_ptr() in own or _are_positions(x))
-            for x in ([indices] if isinstance(indices, Tensor) else indices)
-        )
-    # A masked or rescaled weight has its leading dimension from the weight, not from a batch.
-    shape = tape.shape(Edge(position, 0))
-    given = [tape.shape(edge) for edge in inputs if edge]
-    return None in inputs and not any(x[:1] == shape[:1] and len(x) >= len(shape) for x in given)
+        tables = [
+            x for x in ([indices] if isinstance(indices, Tensor) else indices) if x is not None
+        ]
+        return () if any(_storage(x) in own or _are_positions(x) for x in tables) else leading
+    constants = [x for _, x in saved_tensors(node) if not x.requires_grad and x.dim()]
+    if None not in inputs or (constants and all(_storage(x) in own for x in constants)):
+        return ()
+    if kind in _DATA:
+        return [dim for i, dims in _DATA[kind].items() if inputs[i] is None for dim in dims]
+    if kind.startswith("Cat") and len(shape) == 1:
+        return ()  # a bias, padded with zeros
+    # A masked or rescaled weight has its leading dimension from the weight.
+    others = [tape.shape(edge) for edge in inputs if edge]
+    return () if any(x[:1] == shape[:1] and len(x) >= len(shape) for x in others) else leading
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _are_positions(indices: Tensor) -> bool:
-    """Consecutive numbers, or a table of relative positions, which is constant along diagonals."""
+    """A count from 0, 1 or 2, or relative positions, which are constant along the diagonals."""
     indices = indices.squeeze()
     if indices.dim() == 1:
-        return bool((indices.diff() == 1).all())
+        return bool(indices[0] <= 2 and (indices.diff() == 1).all())
     is_square = indices.dim() == 2 and indices.shape[0] == indices.shape[1]
     return is_square and indices[1:, 1:].equal(indices[:-1, :-1]) and len(indices.unique()) > 1

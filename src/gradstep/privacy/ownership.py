@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradstep.privacy import mixing
+from gradstep.privacy import mixing, routing
 from gradstep.privacy.probe import NOBODY, SEVERAL, probe, row_sizes, uneven_seeds
 from gradstep.privacy.tape import Edge, Tape
 
@@ -53,7 +53,7 @@ class Surveyor:
         found = None if known is None else _reuse(known, tape)
         if found is None:
             found = _measure(tape)
-            mixing.refuse(tape, found.shared, known, roots, names)
+            mixing.refuse(tape, found.shared, known.shared if known else {}, roots, names)
             known = found
         assert known is not None
         self._known[form] = known
@@ -71,18 +71,29 @@ def _measure(tape: Tape) -> Ownership:
     for position, inputs in enumerate(tape.inputs):
         if position in tape.weights:
             continue
-        shares = [e.position in tape.weights or e.position in found.shared for e in inputs if e]
+        own = [
+            e
+            for e in inputs
+            if e and not (e.position in tape.weights or e.position in found.shared)
+        ]
         if position not in outputs:
             if position in finding.murky:
                 found.reusable = False
             else:
                 found.silent.add(position)
-        elif all(shares) and any(map(_has_several, outputs[position])):
-            found.shared[position] = tape.shape(Edge(position, 0))
+        elif any(map(_has_several, outputs[position])) and all(
+            e.position in found.silent for e in own
+        ):
+            # What lies behind is shared too, though no gradient shows it yet.
+            for behind in sorted(
+                {position}.union(*(tape.behind(e.position) for e in own)) - tape.weights
+            ):
+                found.shared.setdefault(behind, tape.shape(Edge(behind, 0)))
         else:
-            if any(shares):
+            if len(own) < len(inputs) - inputs.count(None):
                 _find_layout(found, position, finding.owners.get(Edge(position, 0), []))
-            if _may_move_rows(tape, position):
+            taken = {edge: finding.owners[edge] for edge in own if edge in finding.owners}
+            if routing.goes_by_value(tape, position, taken):
                 found.reusable = False
     return found
 
@@ -125,7 +136,7 @@ def _reuse(known: Ownership, tape: Tape) -> Ownership | None:
         if rest or not (same_rows or (layout.outer == 1 and layout.inner > 1 and rows)):
             return None
         layouts[position] = layout._replace(inner=rows // layout.outer)
-    if any(_may_move_rows(tape, p) for p in range(len(tape.nodes)) if p not in known.shared):
+    if any(routing.goes_by_index(tape, p) for p in range(len(tape.nodes)) if p not in known.shared):
         return None
     if (known.silent or known.unproven) and _has_woken(known, tape):
         return None
@@ -150,29 +161,6 @@ def _has_woken(known: Ownership, tape: Tape) -> bool:
     return False
 
 
-_BY_INDEX = (
-    *("Index", "UnsafeIndex", "Gather", "Scatter", "MaskedSelect", "MaskedScatter", "Take", "Put"),
-    *("Sort", "Topk", "PackPadded", "RepeatInterleave", "Embedding"),
-)
-
-
-def _may_move_rows(tape: Tape, position: int) -> bool:
-    """Whether the node places rows by indices, which the next batch may choose otherwise."""
-    kind, node, source = tape.kinds[position], tape.nodes[position], tape.inputs[position][:1]
-    if not kind.startswith(_BY_INDEX):
-        return False
-    if kind.startswith("Embedding"):
-        return source[0] is None or source[0].position not in tape.weights
-    if kind == "GatherBackward0":  # picking each example's label
-        rank = len(tape.shape(Edge(position, 0)))
-        return rank < 2 or node._saved_dim not in (rank - 1, 2**64 - 1)
-    first = node._saved_indices[0] if kind == "IndexBackward0" else None
-    if first is not None and first.dim() == 1 and first.dtype is torch.int64:
-        # x[arange(batch), last] picks within each example.
-        return not first.equal(torch.arange(len(first), device=first.device))
-    return True
-
-
 def _form(tape: Tape, roots: Sequence[nn.Module]) -> Hashable:
     """All about a graph that decides which rows meet, apart from the sizes."""
     settings = []
@@ -186,7 +174,9 @@ def _form(tape: Tape, roots: Sequence[nn.Module]) -> Hashable:
         if names := _settings_by_kind[kind]:
             values = tuple(getattr(node, name) for name in names)
             # Bounds along another dimension follow the length of a sequence, and cut no example.
-            settings.append(values[:1] if names[0] == "_saved_dim" and values[0] != 0 else values)
+            settings.append(
+                values[:1] if kind.startswith(("Slice", "Select")) and values[0] != 0 else values
+            )
     modes = tuple(layer.training for root in roots for layer in root.modules())
     return (*tape.kinds,), (*tape.inputs,), (*tape.leaves.values(),), (*settings,), modes
 

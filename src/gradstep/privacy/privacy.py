@@ -154,7 +154,9 @@ class Privacy:
         else:
             # Releases from one lot share one draw, so together they are one, with less noise.
             if lot._releases:
-                releases[Release(self._rate, self._noise / math.sqrt(lot._releases))] -= 1
+                earlier = Release(self._rate, self._noise / math.sqrt(lot._releases))
+                releases[earlier] -= 1
+                ledger.outgrown.add(earlier)
             releases[Release(self._rate, self._noise / math.sqrt(lot._releases + count))] += 1
         if self._budget is not None:
             self._budget.check(+releases)
@@ -182,7 +184,13 @@ class Privacy:
             if self._lot is not None:
                 self._lot._superseded = True
             self._lot = Lot(dataset, indices, batch_size, collate)
-            yield self._lot
+            yield (lot := self._lot)
+            if self._ledger.draws and not (lot._size or lot._releases):
+                self._lot = None
+                raise RuntimeError(
+                    "an empty lot was passed over with no step, which shows that it was empty. "
+                    "Call opt.step() once for each lot, after the loop over its batches."
+                )
         self._lot = None
 
     def _check_size(self, dataset: Any) -> None:

@@ -7,6 +7,7 @@ it has several. A batch of 256 needs 11 passes.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import combinations, count, islice
 from typing import NamedTuple
@@ -43,16 +44,20 @@ def probe(tape: Tape) -> Finding:
                 before = seen.get(Edge(position, output), lit)
                 seen[Edge(position, output)] = [a | b for a, b in zip(lit, before, strict=True)]
 
+    parameters = list(tape.parameters.values())
+    of_no_example = tape.backward(torch.zeros_like(tape.losses), parameters)
+    is_spoiled = any(g is not None and g.to_dense().isnan().any() for g in of_no_example)
+    del of_no_example
     hooks = [
         node.register_prehook(partial(note, position))
         for position, node in enumerate(tape.nodes)
         if position not in tape.weights
     ]
     try:
-        with finite_saved_tensors(tape):
+        with finite_saved_tensors(tape) if is_spoiled else nullcontext():
             for bit in range(passes):
                 taken = (codes >> bit & 1).to(device)
-                tape.backward(uneven_seeds(tape) * taken, list(tape.parameters.values()))
+                tape.backward(uneven_seeds(tape) * taken, parameters)
     finally:
         for hook in hooks:
             hook.remove()

@@ -10,6 +10,8 @@ from torch import Tensor
 from gradstep.privacy.tape import Edge, Tape
 from gradstep.privacy.terms import Term, wide
 
+_ONLY_COMPARE = ("Minimum", "Maximum", "Clamp", "Hardtanh", "Threshold")
+
 
 class Replay:
     """The gradients of the parameters in `whole` come from the losses, through the whole graph.
@@ -77,8 +79,10 @@ def finite_saved_tensors(tape: Tape) -> Iterator[None]:
     """
     replaced: list[tuple[Tensor, Tensor]] = []
     try:
-        for node in tape.nodes:
-            for name, saved in _saved_tensors(node):
+        for node, kind in zip(tape.nodes, tape.kinds, strict=True):
+            if kind.startswith(_ONLY_COMPARE):
+                continue
+            for name, saved in saved_tensors(node):
                 # As plain memory, which an expanded tensor is not. `.data` has no version counter.
                 span = 1 + sum(
                     (n - 1) * s for n, s in zip(saved.shape, saved.stride(), strict=True)
@@ -86,7 +90,7 @@ def finite_saved_tensors(tape: Tape) -> Iterator[None]:
                 memory = saved.data.as_strided((span,), (1,))
                 if not (memory.sum().isfinite() or memory.isfinite().all()):
                     replaced.append((memory, memory.clone()))
-                    memory.nan_to_num_(*_stand_ins(type(node).__name__, name))
+                    memory.nan_to_num_(*_stand_ins(kind, name))
         yield
     finally:
         for memory, original in reversed(replaced):
@@ -96,11 +100,11 @@ def finite_saved_tensors(tape: Tape) -> Iterator[None]:
 def _stand_ins(kind: str, name: str) -> tuple[float, float, float]:
     """For NaN, inf and -inf. Ones are safe to divide by, but attention would exponentiate them."""
     if "Attention" not in kind:
-        return 1, 1, -1e4
+        return 1, 1e4, -1e4
     return 0, 0, -1e4 if name.endswith(("mask", "bias")) else 0
 
 
-def _saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
+def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
     for name in dir(node):
         if name.startswith("_raw_saved_"):
             raw = getattr(node, name)

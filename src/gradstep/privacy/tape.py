@@ -46,16 +46,23 @@ class Tape:
     def shape(self, edge: Edge) -> tuple[int, ...]:
         return tuple(self.nodes[edge.position]._input_metadata[edge.output].shape)
 
+    def is_real(self, edge: Edge) -> bool:
+        return not self.nodes[edge.position]._input_metadata[edge.output].dtype.is_complex
+
     def gradient_edge(self, edge: Edge) -> GradientEdge:
         return GradientEdge(self.nodes[edge.position], edge.output)
 
     def parameters_behind(self, position: int) -> set[int]:
+        return {self.leaves[i] for i in self.behind(position) if i in self.leaves}
+
+    def behind(self, position: int) -> set[int]:
+        """The node, and all that it is computed from."""
         seen, pending = {position}, [position]
         for current in pending:
             fresh = {edge.position for edge in self.inputs[current] if edge} - seen
             seen |= fresh
             pending += fresh
-        return {self.leaves[i] for i in seen if i in self.leaves}
+        return seen
 
     def backward(self, seeds: Tensor, inputs: Sequence[Any], retain_graph: bool = True) -> Any:
         """The gradient of the losses, weighted by `seeds`, at parameters or edges."""
