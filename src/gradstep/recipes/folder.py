@@ -1,16 +1,16 @@
 """The folder that a run writes to. No run overwrites another's results."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gradstep.recipes.settings import Settings
-
 RUNS = Path("runs")
-SETTINGS, SAMPLES, LOSSES = "settings.json", "samples.png", "losses.png"
+SETTINGS, SAMPLES, LOSSES, ACCURACY = "settings.json", "samples.png", "losses.png", "accuracy.png"
 
 
-def claim(out: Path | None, recipe: str, settings: Settings) -> Path:
+def claim(
+    out: Path | None, recipe: str, settings: Mapping[str, object], results: Sequence[str]
+) -> Path:
     """Takes `out`, or else the next numbered folder under runs/, for this run alone.
 
     Writing the settings now finds an unwritable folder before the training rather than after it.
@@ -18,14 +18,14 @@ def claim(out: Path | None, recipe: str, settings: Settings) -> Path:
     folder = out or _next_folder(recipe)
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is not a folder")
-    earlier = [name for name in (SAMPLES, LOSSES, SETTINGS) if (folder / name).exists()]
+    earlier = [name for name in (*results, SETTINGS) if (folder / name).exists()]
     if earlier:
         raise ValueError(
             f"{folder} already holds {', '.join(earlier)}: choose another --out, or move them away"
         )
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / SETTINGS).open("x") as file:
-        print(json.dumps({"recipe": recipe, **asdict(settings)}, indent=2, default=str), file=file)
+        print(json.dumps({"recipe": recipe, **settings}, indent=2, default=str), file=file)
     return folder
 
 

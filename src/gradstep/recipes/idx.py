@@ -32,16 +32,28 @@ def read_data_set(path: Path) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     return images, labels
 
 
-def _find_pair(path: Path) -> tuple[Path, Path]:
-    if not path.exists():
-        raise ValueError(f"{path} does not exist")
-    folder = path if path.is_dir() else path.parent
+def find_test_set(path: Path) -> Path | None:
+    """The images named like those at `path`, but with t10k or test in place of train."""
+    training, _ = _find_pair(path)
+    images = _list(training.parent)["images"]
+    before, train, after = _NAME.sub(r"\1", training.name).lower().rpartition("train")
+    found = (images.get(before + word + after) for word in ("t10k", "test"))
+    return next(filter(None, found), None) if train else None
+
+
+def _list(folder: Path) -> dict[str, dict[str, Path]]:
     files: dict[str, dict[str, Path]] = {"images": {}, "labels": {}}
     # Sorted, so that an unpacked file is preferred to the archive beside it.
     for file in sorted(folder.iterdir()):
         if (match := _NAME.fullmatch(file.name)) and file.is_file():
             files[match[2].lower()].setdefault(match[1].lower(), file)
+    return files
 
+
+def _find_pair(path: Path) -> tuple[Path, Path]:
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    files = _list(path if path.is_dir() else path.parent)
     if path.is_dir():
         prefix = _training_set(path, files["images"])
         images = files["images"][prefix]

@@ -22,14 +22,16 @@ class Linear(nn.Linear):
         return _product(F.linear, input, self.weight, self.bias)
 
 
-class Halve(nn.Conv2d):
+class Conv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return _product(self._conv_forward, input, self.weight, self.bias)
+
+
+class Halve(Conv2d):
     """A 4x4 convolution that halves the height and width."""
 
     def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
         super().__init__(in_channels, out_channels, 4, stride=2, padding=1, bias=bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return _product(F.conv2d, input, self.weight, self.bias, self.stride, self.padding)
 
 
 class Double(nn.ConvTranspose2d):

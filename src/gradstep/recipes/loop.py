@@ -1,7 +1,10 @@
 """A run from start to finish: data, training under a progress bar, pictures."""
 
+from collections.abc import Iterable
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -23,18 +26,17 @@ def train_acgan(settings: Settings, out: Path | None = None) -> acgan.ACGAN:
     optimizers = acgan.make_optimizers(
         model, gs.DynamicScale() if settings.loss_scale == "dynamic" else settings.loss_scale
     )
-    out = folder.claim(out, "acgan", settings)  # last, so that bad input leaves nothing behind
+    # Last, so that bad input leaves nothing behind.
+    out = folder.claim(out, "acgan", asdict(settings), [folder.SAMPLES, folder.LOSSES])
 
-    _, height, width = images.shape
     print(
-        f"ACGAN in {settings.precision} on {len(images.labels):,} images of {height}x{width} "
-        f"in {len(images.names)} classes, {optimizers['D'].backend} back end",
+        f"ACGAN in {settings.precision} on {images.describe()}, {optimizers['D'].backend} back end",
         flush=True,
     )
     history: list[dict[str, float]] = []
     batches = islice(images.batches(acgan.BATCH_SIZE, dtype), settings.steps)
     try:
-        with tqdm(batches, total=settings.steps, unit="step", mininterval=0.5) as progress:
+        with progress_bar(settings.steps, batches) as progress:
             for batch in progress:
                 losses = acgan.train_step(model, optimizers, *batch)
                 history.append(losses)
@@ -47,6 +49,10 @@ def train_acgan(settings: Settings, out: Path | None = None) -> acgan.ACGAN:
         pictures.save_losses(history, out / folder.LOSSES)
         print(f"Wrote {out / folder.SAMPLES} and {out / folder.LOSSES} at step {len(history)}")
     return model
+
+
+def progress_bar(steps: int, batches: Iterable[Any] | None = None) -> Any:
+    return tqdm(batches, total=steps, unit="step", mininterval=0.5)
 
 
 def _outcome(optimizer: gs.Optimizer) -> str:

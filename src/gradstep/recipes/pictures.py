@@ -1,11 +1,12 @@
-"""The grid of samples and the plot of the losses."""
+"""The grid of samples, and the plots."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image, ImageDraw
 from torch import Tensor
 
@@ -38,8 +39,7 @@ def save_grid(samples: Tensor, names: Sequence[str], path: Path) -> None:
 
 def save_losses(history: Sequence[Mapping[str, float]], path: Path) -> None:
     """Plots each loss against the step."""
-    figure = Figure(figsize=(7, 3.5), layout="constrained")  # no pyplot, so no display is needed
-    axes = figure.subplots()
+    figure, axes = _plot()
     steps = range(1, len(history) + 1)
     marker = "o" if len(history) < 30 else None  # a line through one point is invisible
     if history:
@@ -50,5 +50,21 @@ def save_losses(history: Sequence[Mapping[str, float]], path: Path) -> None:
     axes.set(xlabel="step", ylabel="loss")
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.grid(alpha=0.3)
     figure.savefig(path)
+
+
+def save_accuracy(curve: Mapping[float, float], delta: float, path: Path) -> None:
+    """Plots the held-out accuracy that was reached at each epsilon."""
+    figure, axes = _plot()
+    axes.plot(list(curve), list(curve.values()), marker="o", markersize=3, clip_on=False)
+    axes.set(xlabel=f"epsilon, at delta {delta}", ylabel="held-out accuracy", ylim=(0, 1))
+    axes.set_xlim(left=0)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.savefig(path)
+
+
+def _plot() -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(7, 3.5), layout="constrained")  # no pyplot, so no display is needed
+    axes = figure.subplots()
+    axes.grid(alpha=0.3)
+    return figure, axes
