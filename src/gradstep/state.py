@@ -68,11 +68,7 @@ class State:
         self._counted: Any = None
 
     def table(
-        self,
-        entries: Entries,
-        roster: Roster,
-        reading: Reading,
-        present: list[bool],
+        self, entries: Entries, roster: Roster, reading: Reading, present: list[bool]
     ) -> Table:
         """A checked table that has state for each parameter with a gradient, `present`."""
         table = self._table
@@ -144,11 +140,7 @@ class State:
     @torch.inference_mode(False)  # state outlives an evaluation
     @torch.no_grad()
     def _build(
-        self,
-        entries: Entries,
-        roster: Roster,
-        reading: Reading,
-        present: list[bool],
+        self, entries: Entries, roster: Roster, reading: Reading, present: list[bool]
     ) -> Table:
         parameters, layouts, averaged = roster.parameters, reading.layouts, reading.averaged
         masters = other_masters(entries)
@@ -187,14 +179,7 @@ class State:
             rows.append(Row(name, group, variant, tensors, not (prepared or has_average)))
         table = Table(rows, len(layouts), self._backend, sharded.reducer(parameters))
 
-        # Each "step" becomes a view of the table's counts, so that one addition advances all.
-        counts = []
-        views = torch.from_numpy(table.inputs.steps).unbind()
-        for i, (parameter, count) in enumerate(zip(parameters, views, strict=True)):
-            if "step" in (entry := entries.get(parameter, {})):
-                table.inputs.steps[i], entry["step"] = float(entry["step"]), count
-                counts.append(count)
-        table.watch(counts)
+        _share_steps(table, [entries.get(parameter, {}) for parameter in parameters])
 
         self._parameters, self._reading, self._contents = parameters, reading, _contents(entries)
         self.sizes = [0 if is_lazy(p) else p.numel() for p in parameters]  # whole, not of shards
@@ -224,6 +209,15 @@ class State:
         if key in ("master", "average"):
             return new_like(parameter).copy_(parameter)
         return new_like(parameter).fill_(layout.state[key])
+
+
+def _share_steps(table: Table, entries: list[Entry]) -> None:
+    """Each "step" becomes a view of the table's counts, so that one addition advances all."""
+    steps = table.inputs.steps
+    for i, (entry, view) in enumerate(zip(entries, torch.from_numpy(steps).unbind(), strict=True)):
+        if "step" in entry:
+            steps[i], entry["step"] = float(entry["step"]), view
+    table.watch([entry["step"] for entry in entries if "step" in entry])
 
 
 def _conform(

@@ -82,16 +82,16 @@ def clip_examples(
         replay = Replay(tape, sorted(whole), sorted(behind) if starts else [], starts)
         for example, found in enumerate(replay.each(retain_graph) if whole or behind else ()):
             for i in behind & unmeasured.keys():
-                direct = (
-                    unmeasured[i].examples(example, example + 1).reshape(tape.parameters[i].shape)
-                )
+                direct = unmeasured[i].examples(example, example + 1).reshape_as(tape.parameters[i])
                 found[i] = found[i] + direct if i in found else direct
             for i, gradient in found.items():
                 norms[row[i], example] += norms_of(gradient[None])[0].to(norms.device)
             factors = factors_of(norms[:, example]).tolist()
             for i, gradient in found.items():
                 if factor := factors[row[i]]:
-                    sums.setdefault(i, torch.zeros_like(gradient)).add_(gradient, alpha=factor)
+                    if i not in sums:
+                        sums[i] = torch.zeros_like(gradient)
+                    sums[i].add_(gradient, alpha=factor)
     by_row = factors_of(norms)
     dirty = not bool(norms.sum().isfinite())
     return Clipped(summands, {i: by_row[row[i]] for i in summands}, dirty, sums, sorted(whole))

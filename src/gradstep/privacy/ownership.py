@@ -68,29 +68,25 @@ def _measure(tape: Tape) -> Ownership:
     for edge, owners in finding.owners.items():
         if any((along != NOBODY).any() for along in owners):
             outputs.setdefault(edge.position, []).append(owners)
+    shared = set(tape.weights)
     for position, inputs in enumerate(tape.inputs):
-        if position in tape.weights:
+        if position in shared:
             continue
-        own = [
-            e
-            for e in inputs
-            if e and not (e.position in tape.weights or e.position in found.shared)
-        ]
+        edges = [edge for edge in inputs if edge]
+        own = [edge for edge in edges if edge.position not in shared]
+        is_all_shared = found.silent.issuperset(edge.position for edge in own)
         if position not in outputs:
             if position in finding.murky:
                 found.reusable = False
             else:
                 found.silent.add(position)
-        elif any(map(_has_several, outputs[position])) and all(
-            e.position in found.silent for e in own
-        ):
-            # What lies behind is shared too, though no gradient shows it yet.
-            for behind in sorted(
-                {position}.union(*(tape.behind(e.position) for e in own)) - tape.weights
-            ):
-                found.shared.setdefault(behind, tape.shape(Edge(behind, 0)))
+        elif is_all_shared and any(map(_has_several, outputs[position])):
+            # What lies behind a silent input is shared too, though no gradient shows it yet.
+            joining = {position}.union(*(tape.behind(edge.position) for edge in own)) - shared
+            found.shared.update((i, tape.shape(Edge(i, 0))) for i in sorted(joining))
+            shared |= joining
         else:
-            if len(own) < len(inputs) - inputs.count(None):
+            if len(own) < len(edges):
                 _find_layout(found, position, finding.owners.get(Edge(position, 0), []))
             taken = {edge: finding.owners[edge] for edge in own if edge in finding.owners}
             if routing.goes_by_value(tape, position, taken):

@@ -47,7 +47,7 @@ def make_optimizer(model: nn.Module, privacy: gs.Privacy, lr: float) -> gs.Optim
 
 
 def train_step(model: nn.Module, optimizer: gs.Optimizer, lot: Iterable[Sequence[Tensor]]) -> None:
-    """One noisy update. It returns no loss: a loss has had no noise, so epsilon does not cover it."""
+    """One noisy update. It returns no loss, which has had no noise and so is not private."""
     for pixels, labels in lot:
         losses = F.cross_entropy(logits(model, pixels), labels, reduction="none", ignore_index=-1)
         optimizer.backward(losses)
