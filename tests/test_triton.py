@@ -105,6 +105,7 @@ def test_offsets_do_not_wrap():
     (executor,) = opt._state._table._executors
     row = executor._layout[0]
     row[triton_kernels.FIRST_CHUNK.value] -= chunk
+    row[triton_kernels.END_CHUNK.value] -= chunk + 1  # so that no partial sum is read for it
     row[triton_kernels.SIZE.value] += 2**32
     row[triton_kernels.ADDRESSES.value + 1] -= 4 * 2**32
     executor.inputs.gradient_addresses[0] -= 4 * 2**32
