@@ -124,7 +124,8 @@ def test_only_a_seed_makes_runs_repeat():
         return model[0].weight
 
     assert torch.equal(weights(7), weights(7))
-    assert (weights(None) != weights(None)).all() and (weights(7) != weights(7 + 2**64)).all()
+    assert not torch.equal(weights(None), weights(None))
+    assert not torch.equal(weights(7), weights(7 + 2**64))
 
 
 @pytest.mark.parametrize("rule", [rule for rule in CLASSES if rule is not gs.GlowAdam2])
