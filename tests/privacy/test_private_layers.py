@@ -332,6 +332,15 @@ def test_packed_examples_that_start_out_equally_long_are_followed(pool):
         assert_near(opt.sum_of(losses), clipped_sum(examples, 0.1))
 
 
+def test_time_first_batches_that_start_out_one_step_long_are_followed():
+    model = Net(lambda m, x: m.a(x.transpose(0, 1).contiguous()).transpose(0, 1), a=linear())
+    opt = Recorder(model, 0.5)
+    for steps in 1, 4:
+        x = torch.randn(4, steps, 3, 5)
+        expected = clipped_sum(example_gradients(model, squares, x), 0.5)
+        assert_near(opt.sum_of(squares(model, x)), expected)
+
+
 def test_an_infinite_bound_is_no_fault():
     def losses_of(model, x):
         return torch.minimum(model(x) + 5, torch.full_like(x, math.inf)).square().sum(1)

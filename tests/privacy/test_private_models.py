@@ -77,6 +77,13 @@ def test_vit():
     check_against_loop(model, class_losses, images, labels, tolerance=1e-4)
 
 
+def test_a_batch_norm_of_constants_is_no_obstacle():
+    from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
+
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), DetrFrozenBatchNorm2d(2), nn.Flatten())
+    check_against_loop(model, lambda m, x: m(x).square().sum(1), torch.randn(4, 1, 3, 3))
+
+
 def test_bert_as_a_classifier():
     model = hf.BertForSequenceClassification(hf.BertConfig(**SIZES, **TOKENS)).eval()
     tokens, labels = torch.randint(11, (LENGTH, LENGTH)), torch.randint(2, (LENGTH,))

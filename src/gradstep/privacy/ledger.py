@@ -67,7 +67,7 @@ class Budget:
                 return self._known_to_fit.append(ahead)
         raise RuntimeError(
             f"this step would take epsilon to {epsilon:.6g}, past the privacy budget of "
-            f"{self.epsilon:g} at delta {self.delta:g}. Nothing has moved, and training must stop."
+            f"{self.epsilon:g} at delta {self.delta:g}. It was not taken, and training must stop."
         )
 
     def plan(self, releases: Counter[Release]) -> None:

@@ -39,6 +39,7 @@ class Ownership:
     silent: set[int] = field(default_factory=set)  # no example's loss depends on these
     unproven: dict[int, Tensor] = field(default_factory=dict)  # rows that left a layout open
     reusable: bool = True
+    stretches: bool = True  # whether rows that lie together will do so at other lengths too
 
 
 class Surveyor:
@@ -88,6 +89,10 @@ def _measure(tape: Tape) -> Ownership:
         else:
             if len(own) < len(edges):
                 _find_layout(found, position, finding.owners.get(Edge(position, 0), []))
+            # Examples that come first only because a dimension before them is 1 may not stay first.
+            shape = tape.shape(Edge(position, 0))
+            if shape[:1] == (1,) and next((n for n in shape if n > 1), 1) == tape.examples:
+                found.stretches = False
             taken = {edge: finding.owners[edge] for edge in own if edge in finding.owners}
             if routing.goes_by_value(tape, position, taken):
                 found.reusable = False
@@ -129,7 +134,8 @@ def _reuse(known: Ownership, tape: Tape) -> Ownership | None:
         if position in known.unproven and not (same_rows and tape.examples == known.examples):
             return None
         # Where each example's rows were seen to lie together, their number may change.
-        if rest or not (same_rows or (layout.outer == 1 and layout.inner > 1 and rows)):
+        together = known.stretches and layout.outer == 1 and layout.inner > 1
+        if rest or not (same_rows or (together and rows)):
             return None
         layouts[position] = layout._replace(inner=rows // layout.outer)
     if any(routing.goes_by_index(tape, p) for p in range(len(tape.nodes)) if p not in known.shared):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
@@ -18,7 +19,9 @@ def check_model(root: nn.Module) -> None:
 
 
 def _problem(layer: nn.Module) -> str | None:
-    if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+    if "FrozenBatchNorm" in type(layer).__name__ and not isinstance(layer, _BatchNorm):
+        return None  # the detection libraries' layer of constants
+    if isinstance(layer, _BatchNorm):
         return "uses batch statistics, which mix the examples. Use GroupNorm or LayerNorm."
     keeps = any(name.startswith("running_") and x is not None for name, x in layer._buffers.items())
     if keeps or isinstance(layer, torch.ao.quantization.ObserverBase):
