@@ -1,19 +1,24 @@
-"""`gradstep train private` and `gradstep epsilon`."""
+"""`gradstep train private`: that it learns, what it spends, and what it keeps to itself."""
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_digits
+import torch
 from test_recipe_data import idx
+from tqdm import tqdm
 
 import gradstep as gs
 from gradstep.cli import main
-from gradstep.recipes import data
+from gradstep.recipes import data, pictures, private
+from gradstep.recipes.private_plan import make_plan
+from gradstep.recipes.settings import PrivateSettings
 
-SEED = "918273645546372819"
+SEED = 271828182845904523536028747135266249775
+RESULTS = ["accuracy.png", "settings.json"]
 
 
 @pytest.fixture(autouse=True)
@@ -21,67 +26,179 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def write_digits(prefix, part, relabel=lambda labels: labels):
-    digits = load_digits()
-    Path(f"{prefix}-images-idx3-ubyte").write_bytes(
-        idx((digits.images[part] * 15).astype(np.uint8))
-    )
-    Path(f"{prefix}-labels-idx1-ubyte").write_bytes(
-        idx(relabel(digits.target[part]).astype(np.uint8))
-    )
+@pytest.fixture
+def after_each_step(monkeypatch):
+    def call(function):
+        real_step = private.train_step
+
+        def watched_step(model, optimizer, lot):
+            real_step(model, optimizer, lot)
+            function(model)
+
+        monkeypatch.setattr(private, "train_step", watched_step)
+
+    return call
 
 
-def test_a_few_hundred_examples_are_learnt_within_the_budget_and_nothing_secret_shows(capsys):
-    write_digits("train", slice(400))
+def train(*options):
+    """With much noise, for which accounting is quick."""
+    return main(["train", "private", "--steps=2", "--noise=20", "--lot-size=30", *options])
+
+
+def write_pair(prefix, pixels, labels):
+    for name, array in {"images-idx3": pixels, "labels-idx1": labels}.items():
+        Path(f"{prefix}-{name}-ubyte").write_bytes(idx(np.asarray(array, np.uint8)))
+
+
+def listing(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def test_the_defaults_learn_from_a_few_hundred_images(capsys):
+    digits = data.load(None)
+    write_pair("train", digits.pixels[:400, 0], digits.labels[:400])
     assert main(["train", "private", "--data=.", "--out=run", f"--seed={SEED}"]) == 0
-    out, bar = capsys.readouterr()
-    accuracy, epsilon = re.search(r"accuracy ([\d.]+)%, epsilon ([\d.]+)", out).groups()
-    assert float(accuracy) > 40 and 2.99 < float(epsilon) <= 3
-    assert "epsilon<=" in bar and "loss" not in out + bar
-    files = {path.name: path.read_bytes() for path in Path("run").iterdir()}
-    assert files.keys() == {"accuracy.png", "settings.json"}
-    assert "seed" not in json.loads(files["settings.json"])
-    assert all(SEED.encode() not in text for text in (*files.values(), (out + bar).encode()))
+    output, bar = capsys.readouterr()
+    accuracy, epsilon = re.search(r"accuracy (\S+)%, epsilon (\S+),", output).groups()
+    assert float(accuracy) > 40
+    assert 2.99 < float(epsilon) <= 3
+    assert "80 held-out images, which are not protected" in output
+    assert "epsilon<=" in bar and "loss" not in output + bar
+    assert listing("run") == RESULTS
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_one_step_in_half_precision_leaves_a_plot(precision):
-    assert main(["train", "private", "--steps=1", "--noise=2", f"--precision={precision}"]) == 0
-    assert Path("runs/private-1/accuracy.png").exists()
+def test_the_defaults_for_60000_images_are_the_papers():
+    plan = make_plan(PrivateSettings(noise=2.15), 60_000)
+    assert (plan.lot_size, plan.steps, plan.clip, plan.delta) == (2048, 1160, 0.1, 1e-5)
+    assert plan.lr == pytest.approx(4, rel=0.05)
+    assert make_plan(PrivateSettings(noise=1), 2_000_000).delta == 1e-7
+    assert sum(p.numel() for p in private.make_model((1, 28, 28), 10).parameters()) == 26_010
 
 
-def test_the_test_set_is_held_out_and_alone_decides_the_classes():
-    write_digits("train", slice(50), lambda labels: np.where(labels == 9, 77, labels))
-    write_digits("t10k", slice(100, 160))
-    images, held_out = data.load_with_held_out(Path())
-    assert (len(images.labels), len(held_out.labels)) == (50, 60)
-    assert "77" not in images.names and (images.labels == -1).any()
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 5, 40), (3, 256, 256)])
+def test_the_model_takes_any_shape(shape):
+    assert private.make_model(shape, 7)(torch.rand(2, *shape)).shape == (2, 7)
 
 
-LOTS = ["--examples=60000", "--lot-size=2048", "--steps=1160"]
+def test_the_bar_never_shows_less_than_was_spent(monkeypatch, capsys, after_each_step):
+    drawn, shown, curves = [], [], []
+    monkeypatch.setattr(tqdm, "display", lambda bar, **k: drawn.append(str(bar)))
+    monkeypatch.setattr(pictures, "save_accuracy", lambda curve, *_: curves.append(curve))
+    after_each_step(lambda _: shown.append(float(re.search(r"epsilon<=([\d.]+)", drawn[-1])[1])))
+    assert train("--steps=8", "--delta=1e-6") == 0
+    spent = [gs.privacy.epsilon_for_noise(20, 1e-6, n, 30 / 1438) for n in range(9)]
+    assert all(bound >= epsilon for bound, epsilon in zip(shown, spent[1:], strict=True))
+    assert shown[0] < shown[-1] < spent[-1] * 1.001
+    assert list(curves[0]) == [spent[n] for n in (0, 1, 2, 4, 8)]
 
 
-def test_the_calculator_goes_both_ways_and_rounds_to_the_safe_side(capsys):
-    assert main(["epsilon", "--noise=2.15", *LOTS]) == 0
-    exact = gs.privacy.epsilon_for_noise(2.15, 1e-5, 1160, 2048 / 60_000)
-    assert exact <= float(capsys.readouterr().out.split()[1]) < exact + 1e-3
-    assert main(["epsilon", "--epsilon=3", "--rate=0.5", "--steps=4"]) == 0
-    noise = float(capsys.readouterr().out.split()[1])
-    assert 2.99 < gs.privacy.epsilon_for_noise(noise, 1e-5, 4, 0.5) <= 3
+def test_only_a_seed_repeats_a_run_and_all_its_bits_count(after_each_step):
+    weights = []
+    after_each_step(lambda model: weights.append(model[1].weight.detach().clone()))
+    for options in [f"--seed={SEED}"], [f"--seed={SEED}"], [f"--seed={SEED + 2**64}"], [], []:
+        assert train("--steps=1", *options) == 0
+    assert listing("runs/private-1") == RESULTS
+    assert torch.equal(weights[0], weights[1])
+    assert len({weight.numpy().tobytes() for weight in weights}) == 4
+
+
+def test_the_seed_leaves_no_trace(capsys):
+    assert train("--out=seeded", f"--seed={SEED}") == 0
+    state, output = torch.get_rng_state(), capsys.readouterr()
+    assert str(SEED) not in output.out + output.err
+    assert str(SEED).encode() not in Path("seeded/accuracy.png").read_bytes()
+    assert train("--out=other", "--seed=1") == 0
+    assert Path("seeded/settings.json").read_text() == Path("other/settings.json").read_text()
+    assert "seed" not in json.loads(Path("seeded/settings.json").read_text())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("typo", ["--seed={}x", "--seed=-{}", "--sed={}", "--s={}", "--sed {}"])
+def test_a_mistyped_seed_is_not_quoted(capsys, typo):
+    with pytest.raises(SystemExit):
+        train(*typo.format(SEED).split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(SEED) not in line
+
+
+@pytest.mark.filterwarnings("error:.*no fast path")
+@pytest.mark.parametrize(("name", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_options_reach_the_training(monkeypatch, name, dtype):
+    seen, real = [], private.make_optimizer
+    monkeypatch.setattr(private, "make_optimizer", lambda *a: seen.extend(a) or real(*a))
+    assert train(f"--precision={name}", "--clip=0.5", "--lr=0.25", "--out=run") == 0
+    model, privacy, lr = seen
+    assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+    assert (privacy.noise, privacy.lot_size, privacy.clip, lr) == (20, 30, 0.5, 0.25)
+    settings = json.loads(Path("run/settings.json").read_text())
+    assert (settings["examples"], settings["delta"], settings["lr"]) == (1438, 1e-5, 0.25)
+    assert listing("run") == RESULTS
+
+
+def test_ctrl_c_reports_what_was_spent(capsys, after_each_step):
+    def interrupt(model):
+        raise KeyboardInterrupt
+
+    after_each_step(interrupt)
+    assert train("--steps=100", "--out=cut") == 130
+    epsilon = float(re.search(r"%, epsilon (\S+),", capsys.readouterr().out)[1])
+    assert 1 <= epsilon / gs.privacy.epsilon_for_noise(20, 1e-5, 1, 30 / 1438) < 1.001
+    assert listing("cut") == RESULTS
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("command", "named"),
     [
-        (["epsilon", *LOTS], "--noise --epsilon is required"),
-        (["epsilon", "--noise=1", "--steps=5"], "--rate"),
-        (["epsilon", "--noise=1", "--delta=1", *LOTS], "--delta"),
-        (["train", "private", "--loss-scale=128"], "does not take --loss-scale"),
-        (["train", "private", "--sede", SEED], "unrecognized"),
+        ("private --noise=1 --epsilon=1", "not allowed with"),
+        ("private --noise=0", "--noise"),
+        ("private --loss-scale=8", "does not take --loss-scale"),
+        ("acgan --epsilon=1", "does not take --epsilon"),
     ],
 )
-def test_bad_options_are_one_line(arguments, cause, capsys):
+def test_a_bad_option_is_named_in_one_line(capsys, command, named):
     with pytest.raises(SystemExit):
-        main(arguments)
+        main(["train", *command.split()])
     (line,) = capsys.readouterr().err.splitlines()
-    assert cause in line and SEED not in line
+    assert named in line
+
+
+def test_a_lot_larger_than_the_data_writes_nothing(capsys):
+    assert train("--lot-size=1439") == 1
+    assert "more than the 1,438 training images" in capsys.readouterr().err
+    assert listing(".") == []
+
+
+def test_a_missing_accountant_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "dp_accounting", None)
+    assert train() == 1
+    assert "dp-accounting: run pip install" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("prefixes", [("train", "t10k"), ("emnist-a-train", "emnist-a-test")])
+def test_the_test_pair_is_held_out_and_alone_names_the_classes(monkeypatch, prefixes):
+    write_pair(prefixes[0], np.zeros((4, 3, 3)), [3, 5, 4, 9])
+    write_pair(prefixes[1], np.ones((2, 3, 3)), [5, 3])
+    images, held_out = data.load_with_held_out(Path())
+    assert images.names == held_out.names == ["3", "5"]
+    assert (images.labels.tolist(), held_out.labels.tolist()) == ([0, 1, -1, -1], [1, 0])
+    judged = []
+    monkeypatch.setattr(private, "accuracy", lambda _, pixels, labels: judged.append(pixels) or 0)
+    assert train("--data=.", "--lot-size=4") == 0
+    assert torch.cat(judged).unique().tolist() == [1]
+
+
+def test_without_a_test_pair_a_fixed_fifth_is_held_out():
+    write_pair("train", np.arange(100).reshape(100, 1, 1), np.arange(100) // 50)
+    (images, held_out), (_, again) = (data.load_with_held_out(Path()) for _ in range(2))
+    assert torch.equal(held_out.pixels, again.pixels)
+    assert (len(held_out.labels), held_out.names) == (20, ["0", "1"])
+    assert sorted(torch.cat([images.pixels, held_out.pixels]).flatten()) == list(range(100))
+
+
+def test_data_that_cannot_be_held_out_is_refused():
+    write_pair("train", np.zeros((4, 3, 3)), [0, 1, 0, 1])
+    with pytest.raises(ValueError, match="too few"):
+        data.load_with_held_out(Path())
+    write_pair("t10k", np.zeros((2, 3, 4)), [0, 1])
+    with pytest.raises(ValueError, match=r"t10k.* 3x4, and the training set 3x3"):
+        data.load_with_held_out(Path())
