@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from gradstep.kernels.element import working_dtype
+from gradstep.kernels.element import wide, working_dtype
 from gradstep.roster import Roster
 
 _requires_grad = attrgetter("requires_grad")
@@ -42,7 +42,7 @@ def scaled(x: Tensor, scale: float | None) -> Tensor:
     if scale is None:
         return x
     with torch.enable_grad():
-        return x.to(working_dtype(x.dtype)) * scale
+        return wide(x) * scale
 
 
 def differentiate(loss: Tensor, roster: Roster, retain_graph: bool) -> list[Tensor | None]:
@@ -75,4 +75,4 @@ def of_inputs(outputs: list[Tensor], inputs: Any, scale: float | None) -> tuple[
     with torch.enable_grad():
         sums = [scaled(x.sum(dtype=working_dtype(x.dtype)), scale) for x in outputs]
         found = torch.autograd.grad(sums, inputs, create_graph=True)
-        return tuple(g.to(working_dtype(g.dtype)) / (scale or 1) for g in found)
+        return tuple(wide(g) / (scale or 1) for g in found)

@@ -123,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._begin("step")
+        self._begin_step()
         if not self._entries and interop.is_probe(self):
             self._allocate()
         else:
@@ -181,12 +181,15 @@ class Optimizer(torch.optim.Optimizer):
             self._progress.count_skip(report)
 
     def _begin(self, action: str) -> None:
-        """What every way into a step does first."""
+        """What a step, a save and a load all do first."""
         self._settle()
         self._roster.follow(self.param_groups)
-        self._roster.check_still_in_model()
         if averaging.open_swaps:
             averaging.refuse_while_swapped(self._roster, action)
+
+    def _begin_step(self) -> None:
+        self._begin("step")
+        self._roster.check_still_in_model()
 
     # The other ways to step
 
@@ -214,7 +217,7 @@ class Optimizer(torch.optim.Optimizer):
     @interop.untraced
     def apply(self, gradients: Mapping[str, Tensor | None]) -> Report:
         """Steps on these true gradients, by name, in the place of the kept ones."""
-        self._begin("step")
+        self._begin_step()
         with self._source.supplying(gradients, self._scaler.for_graph(False)):
             self.step()
         return self.report
@@ -328,17 +331,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Like torch's, it holds the live tensors: copy it to keep it past the next step."""
-        self._settle()
-        self._roster.follow(self.param_groups)
-        averaging.refuse_while_swapped(self._roster, "save the optimizer")
+        self._begin("save the optimizer")
         self._guard.remember()  # as a resumed run will
         return interop.save_with_hooks(self, checkpoint.save)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads our state or that of torch's namesake. One that does not fit changes nothing."""
-        self._settle()
-        self._roster.follow(self.param_groups)
-        averaging.refuse_while_swapped(self._roster, "load a state")
+        self._begin("load a state")
         interop.load_with_hooks(self, checkpoint.load, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -361,7 +360,7 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: float = 1) -> dict[Optimi
         raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
     # Bad settings and losses are refused before any player keeps a gradient or moves.
     for optimizer in losses:
-        optimizer._begin("step")
+        optimizer._begin_step()
         optimizer._settings.read(optimizer, optimizer._progress.updates)
     found, values = [], list(map(autograd.evaluate, losses.values()))
     for optimizer in losses:

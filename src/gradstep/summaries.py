@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradstep import sharded
 from gradstep.extras import require
 from gradstep.gradients import Gradients
+from gradstep.kernels.element import wide
 from gradstep.ranges import check_count
 from gradstep.report import Report
 from gradstep.roster import Roster
@@ -93,8 +94,7 @@ class TensorBoard:
 
     def _write_histogram(self, tag: str, gradient: Tensor, unscale: float, report: Report) -> None:
         """Counts on the gradient's device, so that only the bins cross to the host."""
-        magnitudes = gradient.detach().to_dense().abs()
-        magnitudes = magnitudes.to(torch.promote_types(magnitudes.dtype, torch.float32))
+        magnitudes = wide(gradient.detach().to_dense()).abs()
         low, high = map(float, magnitudes.aminmax())
         relative = magnitudes.div_(high or 1).flatten()
         counts = torch.bincount((relative * _BINS).clamp_(max=_BINS - 1).byte(), minlength=_BINS)

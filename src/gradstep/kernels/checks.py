@@ -26,12 +26,15 @@ def lost_storage(tensor: Tensor) -> bool:
     return _is_plain(tensor) and _overruns(tensor)
 
 
-def _overruns(tensor: Tensor) -> bool:
+def span(tensor: Tensor) -> int:
+    """The elements of storage from the tensor's first to its last, gaps included."""
     if tensor.is_contiguous():
-        span = tensor.numel()
-    else:
-        span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    end = (int(tensor.storage_offset()) + span) * tensor.element_size()
+        return tensor.numel()
+    return 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _overruns(tensor: Tensor) -> bool:
+    end = (int(tensor.storage_offset()) + span(tensor)) * tensor.element_size()
     return end > tensor.untyped_storage().nbytes() and tensor.numel() > 0
 
 

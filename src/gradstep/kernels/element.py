@@ -22,6 +22,10 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF else dtype
 
 
+def wide(x: torch.Tensor) -> torch.Tensor:
+    return x.to(working_dtype(x.dtype))
+
+
 class Rule(NamedTuple):
     """A function `(w, g, *state, **hyperparameters) -> (w, *state)`, and its signature's parts."""
 

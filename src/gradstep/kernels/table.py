@@ -28,7 +28,7 @@ class Table:
         reduce: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """`reduce` joins the statistics of ranks that each hold a shard of the same rows."""
-        self.rows, self._reduce = rows, reduce
+        self._reduce = reduce
         self.inputs = Inputs(len(rows), groups, RATE + len(rows[0].variant.rule.scalars))
         self._scalar_format = struct.Struct(f"{self.inputs.scalars.size}d")
         self._scalars: list[float] = []

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradstep.kernels.element import wide
 from gradstep.privacy.terms import (
     CACHE,
     Summand,
@@ -15,7 +16,6 @@ from gradstep.privacy.terms import (
     finite,
     norms_from_grams,
     resolve_doubts,
-    wide,
 )
 
 

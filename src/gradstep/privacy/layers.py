@@ -12,9 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
+from gradstep.kernels.element import wide
 from gradstep.privacy.convolution import Geometry, Patches
 from gradstep.privacy.ownership import Layout
-from gradstep.privacy.terms import Lookup, Outer, Term, wide
+from gradstep.privacy.terms import Lookup, Outer, Term
 
 Maker = Callable[[Tensor], Term | Tensor]
 

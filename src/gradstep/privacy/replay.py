@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradstep.kernels.checks import span
+from gradstep.kernels.element import wide
 from gradstep.privacy.tape import Edge, Tape
-from gradstep.privacy.terms import Term, wide
+from gradstep.privacy.terms import Term
 
 _ONLY_COMPARE = ("Minimum", "Maximum", "Clamp", "Hardtanh", "Threshold")
 
@@ -84,10 +86,7 @@ def finite_saved_tensors(tape: Tape) -> Iterator[None]:
                 continue
             for name, saved in saved_tensors(node):
                 # As plain memory, which an expanded tensor is not. `.data` has no version counter.
-                span = 1 + sum(
-                    (n - 1) * s for n, s in zip(saved.shape, saved.stride(), strict=True)
-                )
-                memory = saved.data.as_strided((span,), (1,))
+                memory = saved.data.as_strided((span(saved),), (1,))
                 if not (memory.sum().isfinite() or memory.isfinite().all()):
                     replaced.append((memory, memory.clone()))
                     memory.nan_to_num_(*_stand_ins(kind, name))

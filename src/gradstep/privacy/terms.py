@@ -8,14 +8,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from gradstep.kernels.element import working_dtype
+from gradstep.kernels.element import wide
 
 CACHE = 2**19  # elements that a chunk of examples may take up
 _KEEP = 4  # example gradients are kept if at most so many times larger than what they replace
-
-
-def wide(x: Tensor) -> Tensor:
-    return x.to(working_dtype(x.dtype))
 
 
 def finite(x: Tensor, dirty: bool) -> Tensor:
