@@ -17,6 +17,7 @@ lint: .venv/dev-ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
 
 bench: .venv/dev-ready
 	for name in step rules statistics_cost iteration startup private; do .venv/bin/python benchmarks/$$name.py || exit; done
