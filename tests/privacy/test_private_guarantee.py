@@ -356,6 +356,52 @@ def test_mixing_is_seen_behind_any_product(forward):
         opt.backward(MIXES["centring"](forward(model, DATA)))
 
 
+TOKENS = DATA.view(8, 5, 4)
+ENTRIES = {
+    "a prompt": lambda m: torch.cat([m[0].weight[:2].expand(8, 2, 4), TOKENS], 1),
+    "a class token": lambda m: torch.cat([m[0].weight[:1].repeat(8, 1, 1), TOKENS], 1),
+    "positions from a buffer": lambda m: F.embedding(m.ids.expand(8, 5), m[0].weight) + TOKENS,
+    "a table for each feature": lambda m: m[0].weight[
+        torch.arange(4), TOKENS.argmax(2)[:, :4, None]
+    ],
+    "a bias alone": lambda m: F.linear(
+        TOKENS.clone().requires_grad_(), m[0].weight.detach(), m[0].bias
+    ),
+}
+
+
+@pytest.mark.parametrize("enter", ENTRIES.values(), ids=ENTRIES)
+def test_mixing_is_seen_wherever_the_data_first_meets_a_weight(enter):
+    model, opt, _ = setup()
+    model.register_buffer("ids", torch.arange(5))
+    with pytest.raises(RuntimeError, match="examples mix"):
+        opt.backward(MIXES["contrast"](enter(model).tanh().mean(1)))
+
+
+def test_mixing_is_seen_behind_a_head_of_zeros():
+    model, opt, _ = setup()
+    nn.init.zeros_(model[2].weight)
+    with pytest.raises(RuntimeError, match="examples mix"):
+        opt.backward(model[2]((h := model[0](DATA)) - h.mean(0)).sum(1))
+    assert not model[2].weight.any()
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        lambda h, same: (h @ h.T * same).sum(1),
+        lambda h, same: ((h[:, None] * h[None]).sum(2) * same).sum(1),
+        lambda h, same: (h[None] * same[..., None]).sum((1, 2)),
+    ],
+)
+def test_a_loss_over_pairs_is_watched_while_no_labels_agree(pairs):
+    model, opt, _ = setup()
+    opt.minimize(pairs(model(DATA), torch.eye(40)))
+    labels = torch.arange(40) // 2
+    with pytest.raises(RuntimeError, match="examples mix"):
+        opt.backward(pairs(model(DATA), labels[:, None] == labels))
+
+
 def test_a_matrix_that_starts_as_the_identity_is_watched():
     model, opt, _ = setup()
     opt.minimize((torch.eye(40) @ model(DATA)).sum(1))

@@ -109,6 +109,7 @@ FAST = {
         (4, 7),
     ),
     "in-place": (lambda: nn.Sequential(linear(), nn.ReLU(inplace=True), linear()), (3, 5)),
+    "residual in place": (lambda: Net(lambda m, x: m.a(h := m.a(x)).add_(h), a=linear()), (3, 5)),
     "reused": (lambda: stack(*[linear()] * 3), (5,)),
     "reused functionally": (
         lambda: Net(lambda m, x: F.linear(m.a(x).tanh(), m.a.weight.t()), a=linear(5, 3)),
@@ -312,6 +313,28 @@ def segments(lengths):
     return torch.block_diag(*(torch.ones(1, n) for n in lengths))
 
 
+def owners(lengths):
+    return segments(lengths).argmax(0)
+
+
+def add_in_a_loop(y, lengths):
+    sums = torch.zeros(len(lengths))
+    for value, owner in zip(y, owners(lengths).tolist(), strict=True):
+        sums[owner] += value
+    return sums
+
+
+class Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(context, y, lengths):
+        context.owners = owners(lengths)
+        return segments(lengths) @ y
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient[context.owners], None
+
+
 @pytest.mark.filterwarnings("ignore:.*no fast path")
 @pytest.mark.parametrize(
     "pool",
@@ -321,6 +344,10 @@ def segments(lengths):
         lambda y, lengths: (segments(lengths) * y[None]).sum(1),
         lambda y, lengths: torch.stack([part.sum() for part in y[None].split(lengths, 1)]),
         lambda y, lengths: torch.segment_reduce(y, "sum", lengths=torch.tensor(lengths)),
+        lambda y, lengths: (y[:, None] * segments(lengths).T).sum(0),
+        lambda y, lengths: (y.repeat(4, 1) * segments(lengths)).sum(1),
+        lambda y, lengths: Scatter.apply(y, lengths),
+        add_in_a_loop,
     ],
 )
 def test_packed_examples_that_start_out_equally_long_are_followed(pool):
@@ -330,6 +357,31 @@ def test_packed_examples_that_start_out_equally_long_are_followed(pool):
         losses = pool(F.linear(x, *weights)[:, 0].tanh(), lengths)
         examples = [torch.autograd.grad(loss, weights, retain_graph=True) for loss in losses]
         assert_near(opt.sum_of(losses), clipped_sum(examples, 0.1))
+
+
+@pytest.mark.filterwarnings("ignore:.*no fast path")
+def test_learned_weights_of_bags_that_start_out_equally_long_are_followed():
+    model = Net(None, a=linear(5, 1), bags=nn.EmbeddingBag(12, 1, mode="sum"))
+    opt, weights, x = Recorder(model, 0.1), list(model.parameters()), torch.randn(12, 5)
+    for offsets in [0, 3, 6, 9], [0, 9, 10, 11]:
+        bags = torch.arange(12), model.bags.weight, torch.tensor(offsets)
+        shares = F.linear(x, model.a.weight, model.a.bias)[:, 0]
+        losses = F.embedding_bag(*bags, mode="sum", per_sample_weights=shares)[:, 0]
+        examples = [torch.autograd.grad(loss, weights, retain_graph=True) for loss in losses]
+        assert_near(opt.sum_of(losses), clipped_sum(examples, 0.1))
+
+
+def test_as_many_words_in_other_sentences_are_followed():
+    def forward(m, x):
+        words_first = x.flatten(0, 1).transpose(0, 1).contiguous()
+        return m.a(words_first).sum(0).view(len(x), -1)
+
+    model = Net(forward, a=linear())
+    opt = Recorder(model, 0.5)
+    for sentences, words in (2, 3), (3, 2):
+        x = torch.randn(4, sentences, words, 5)
+        expected = clipped_sum(example_gradients(model, squares, x), 0.5)
+        assert_near(opt.sum_of(squares(model, x)), expected)
 
 
 def test_time_first_batches_that_start_out_one_step_long_are_followed():

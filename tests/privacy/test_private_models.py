@@ -77,6 +77,13 @@ def test_vit():
     check_against_loop(model, class_losses, images, labels, tolerance=1e-4)
 
 
+def test_beit_with_as_many_examples_as_positions():
+    config = hf.BeitConfig(**SIZES, image_size=8, patch_size=4, use_relative_position_bias=True)
+    model = hf.BeitForImageClassification(config).eval()
+    images, labels = torch.randn(5, 3, 8, 8), torch.randint(2, (5,))
+    check_against_loop(model, class_losses, images, labels, tolerance=1e-4)
+
+
 def test_a_batch_norm_of_constants_is_no_obstacle():
     from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 

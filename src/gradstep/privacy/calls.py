@@ -1,4 +1,4 @@
-"""Notes how many rows a model was given, for steps that have no lot to count against."""
+"""Notes what a model's layers were given: how many rows, or no data at all."""
 
 import threading
 import weakref
@@ -25,6 +25,7 @@ class _Log(threading.local):
     def __init__(self) -> None:
         self.open = deque[int](maxlen=256)
         self.outermost = deque[_Call](maxlen=1024)
+        self.without_data = deque[range](maxlen=1024)
 
 
 _log = _Log()
@@ -52,6 +53,12 @@ def rows_given(nodes: Iterable[Any]) -> set[int]:
     return rows
 
 
+def saw_no_data(node: Any) -> bool:
+    """Whether a layer made this node from sizes and flags alone, as a table of positions is."""
+    number = node._sequence_nr()
+    return any(number in made for made in _log.without_data)
+
+
 @untraced
 def _enter(module: nn.Module, args: Any) -> None:
     _log.open.append(_sequence_number())
@@ -63,11 +70,22 @@ def _leave(module: nn.Module, args: Any, *rest: Any) -> None:
     if not _log.open:
         return
     start, stop, calls = _log.open.pop(), _sequence_number(), _log.outermost
-    if start == stop or (batch := _first_tensor((args, *rest[:-1]))) is None:
+    if start == stop:
+        return
+    if (batch := _first_tensor((args, *rest[:-1]))) is None:
+        # An outermost call with no arguments must have its batch from elsewhere.
+        if _log.open and len(rest) == 2 and all(map(_is_setting, (*args, *rest[0].values()))):
+            _log.without_data.append(range(start, stop))
         return
     while calls and calls[-1].start >= start:
         calls.pop()
     calls.append(_Call(start, stop, tuple(batch.shape[: 2 if _takes_time_first(module) else 1])))
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):  # the sides of an image or a volume
+        return len(value) <= 3 and all(isinstance(side, int) for side in value)
+    return value is None or isinstance(value, int | float | torch.dtype | torch.device)
 
 
 def _takes_time_first(module: nn.Module) -> bool:

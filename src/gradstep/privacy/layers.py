@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradstep.kernels.element import wide
 from gradstep.privacy.convolution import Geometry, Patches
-from gradstep.privacy.ownership import Layout
+from gradstep.privacy.layout import Layout
 from gradstep.privacy.terms import Lookup, Outer, Term
 
 Maker = Callable[[Tensor], Term | Tensor]

@@ -10,19 +10,21 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from gradstep.privacy import calls
-from gradstep.privacy.replay import saved_tensors
+from gradstep.privacy.stand_ins import saved_tensors
 from gradstep.privacy.tape import Edge, Tape
 
-# For each input of these nodes that may be data: the output's dimensions that come from it.
-_DATA: dict[str, dict[int, tuple[int, ...]]] = {
-    "MmBackward0": {0: (0,), 1: (1,)},
-    "AddmmBackward0": {1: (0,), 2: (1,)},
-    "BmmBackward0": {0: (0, 1), 1: (0, 2)},
-    "MvBackward0": {0: (0,)},
-    "ConvolutionBackward0": {0: (0,)},
-    "NativeGroupNormBackward0": {0: (0,)},
+# For each input of these nodes that may be data: the name that it is saved under, and the
+# output's dimensions that come from it.
+_DATA: dict[str, dict[int, tuple[str, tuple[int, ...]]]] = {
+    "MmBackward0": {0: ("self", (0,)), 1: ("mat2", (1,))},
+    "AddmmBackward0": {1: ("mat1", (0,)), 2: ("mat2", (1,))},
+    "BmmBackward0": {0: ("self", (0, 1)), 1: ("mat2", (0, 2))},
+    "MvBackward0": {0: ("self", (0,))},
+    "ConvolutionBackward0": {0: ("input", (0,))},
+    "NativeGroupNormBackward0": {0: ("input", (0,))},
 }
 _LOOKUPS = ("Embedding", "Index", "Gather", "Take", "NllLoss")
+_COPYING = ("Expand", "Repeat")
 
 Shapes = Mapping[int, tuple[int, ...]]
 
@@ -37,6 +39,8 @@ def refuse(
     for position, shape in shared.items():
         if cleared.get(position) == shape:
             continue  # it has not grown with the batch
+        if calls.saw_no_data(tape.nodes[position]):
+            continue
         for size in (shape[dim] for dim in _dimensions_from_data(tape, position, own)):
             if size % tape.examples == 0 or size in given - {1}:
                 name = names[min(tape.parameters_behind(position))]
@@ -59,17 +63,32 @@ def _dimensions_from_data(tape: Tape, position: int, own: set[int]) -> Sequence[
         tables = [
             x for x in ([indices] if isinstance(indices, Tensor) else indices) if x is not None
         ]
-        return () if any(_storage(x) in own or _are_positions(x) for x in tables) else leading
-    constants = [x for _, x in saved_tensors(node) if not x.requires_grad and x.dim()]
-    if None not in inputs or (constants and all(_storage(x) in own for x in constants)):
+        are_fixed = all(_storage(x) in own or _are_positions(x) for x in tables)
+        return () if tables and are_fixed and not any(map(_is_expanded, tables)) else leading
+    if None not in inputs:
         return ()
+    saved = dict(saved_tensors(node))
     if kind in _DATA:
-        return [dim for i, dims in _DATA[kind].items() if inputs[i] is None for dim in dims]
+        owned = {name for name, x in saved.items() if _storage(x) in own}
+        foreign = (each for i, each in _DATA[kind].items() if inputs[i] is None)
+        return [dim for name, dims in foreign if name not in owned for dim in dims]
+    constants = [x for x in saved.values() if not x.requires_grad and x.dim()]
+    if constants and all(_storage(x) in own for x in constants):
+        return ()
     if kind.startswith("Cat") and len(shape) == 1:
         return ()  # a bias, padded with zeros
-    # A masked or rescaled weight has its leading dimension from the weight.
-    others = [tape.shape(edge) for edge in inputs if edge]
-    return () if any(x[:1] == shape[:1] and len(x) >= len(shape) for x in others) else leading
+    # A masked or rescaled weight has its leading dimension from the weight. A class token or a
+    # prompt has it from the batch, for which it was copied.
+    for edge in filter(None, inputs):
+        other = tape.shape(edge)
+        is_copied = any(tape.kinds[i].startswith(_COPYING) for i in tape.behind(edge.position))
+        if other[:1] == shape[:1] and len(other) >= len(shape) and not is_copied:
+            return ()
+    return leading
+
+
+def _is_expanded(indices: Tensor) -> bool:
+    return indices.dim() > 1 and len(indices) > 1 and indices.stride(0) == 0
 
 
 def _storage(tensor: Tensor) -> int:

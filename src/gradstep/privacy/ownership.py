@@ -6,29 +6,16 @@ for later graphs of the same form.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from gradstep.privacy import mixing, routing
+from gradstep.privacy.layout import Layout, fitting, tells_apart
 from gradstep.privacy.probe import NOBODY, SEVERAL, probe, row_sizes, uneven_seeds
+from gradstep.privacy.stand_ins import zeros_filled
 from gradstep.privacy.tape import Edge, Tape
 
 _REMEMBERED = 256  # forms of graph
-
-
-class Layout(NamedTuple):
-    """Along `dim`, a tensor runs through `outer` blocks, each of `inner` rows for each example."""
-
-    dim: int
-    outer: int
-    inner: int
-
-    def owners(self, examples: int) -> Tensor:
-        return (
-            torch.arange(self.outer * examples * self.inner, device="cpu") // self.inner % examples
-        )
 
 
 @dataclass
@@ -39,7 +26,7 @@ class Ownership:
     silent: set[int] = field(default_factory=set)  # no example's loss depends on these
     unproven: dict[int, Tensor] = field(default_factory=dict)  # rows that left a layout open
     reusable: bool = True
-    stretches: bool = True  # whether rows that lie together will do so at other lengths too
+    shapes: list[tuple[int, ...]] | None = None  # of all nodes, if other lengths may move rows
 
 
 class Surveyor:
@@ -53,8 +40,13 @@ class Surveyor:
         known = self._known.pop(form, None)
         found = None if known is None else _reuse(known, tape)
         if found is None:
-            found = _measure(tape)
-            mixing.refuse(tape, found.shared, known.shared if known else {}, roots, names)
+            found, cleared = _measure(tape), known.shared if known else {}
+            mixing.refuse(tape, found.shared, cleared, roots, names)
+            if found.silent:
+                # No gradient passes a layer of zeros, but its own is made of what lies behind it.
+                with zeros_filled(tape) as has_zeros:
+                    hidden = _measure(tape).shared if has_zeros else {}
+                mixing.refuse(tape, hidden, cleared, roots, names)
             known = found
         assert known is not None
         self._known[form] = known
@@ -69,7 +61,7 @@ def _measure(tape: Tape) -> Ownership:
     for edge, owners in finding.owners.items():
         if any((along != NOBODY).any() for along in owners):
             outputs.setdefault(edge.position, []).append(owners)
-    shared = set(tape.weights)
+    shared, stretches = set(tape.weights), True
     for position, inputs in enumerate(tape.inputs):
         if position in shared:
             continue
@@ -92,10 +84,11 @@ def _measure(tape: Tape) -> Ownership:
             # Examples that come first only because a dimension before them is 1 may not stay first.
             shape = tape.shape(Edge(position, 0))
             if shape[:1] == (1,) and next((n for n in shape if n > 1), 1) == tape.examples:
-                found.stretches = False
-            taken = {edge: finding.owners[edge] for edge in own if edge in finding.owners}
-            if routing.goes_by_value(tape, position, taken):
-                found.reusable = False
+                stretches = False
+            near = {e: finding.owners[e] for e in (*own, Edge(position, 0)) if e in finding.owners}
+            found.reusable = found.reusable and not routing.goes_by_value(tape, position, near)
+    if not stretches or any(layout.outer > 1 for layout in found.layouts.values()):
+        found.shapes = _shapes(tape)
     return found
 
 
@@ -104,22 +97,15 @@ def _has_several(owners: list[Tensor]) -> bool:
 
 
 def _find_layout(found: Ownership, position: int, owners: list[Tensor]) -> None:
-    fitting = []
-    for dim, along in enumerate(owners):
-        rows, rest = divmod(len(along), found.examples)
-        inners = [inner for inner in range(rows, 0, -1) if rows % inner == 0 and not rest]
-        for layout in (Layout(dim, rows // inner, inner) for inner in inners):
-            if ((along == NOBODY) | (along == layout.owners(found.examples))).all():
-                fitting.append(layout)
-    if not fitting:
+    layouts = fitting(owners, found.examples)
+    if not layouts:
         found.reusable = False
         return
-    layout = found.layouts[position] = fitting[0]
+    layout = found.layouts[position] = layouts[0]
     along = owners[layout.dim]
-    # One example alone cannot show that the others keep to their own rows.
-    if fitting[-1].dim != layout.dim or len(along[along != NOBODY].unique()) < 2:
+    if layouts[-1].dim != layout.dim or not tells_apart(along):
         found.reusable = False
-    elif len(fitting) > 1:
+    elif len(layouts) > 1:
         found.unproven[position] = along == NOBODY
 
 
@@ -127,14 +113,16 @@ def _reuse(known: Ownership, tape: Tape) -> Ownership | None:
     """What an earlier probe says about this graph, if it says enough."""
     if not known.reusable or tape.examples > known.examples:
         return None
+    if known.shapes is not None and not _only_batch_differs(known.shapes, known.examples, tape):
+        return None
     layouts = {}
     for position, layout in known.layouts.items():
         rows, rest = divmod(tape.shape(Edge(position, 0))[layout.dim], tape.examples)
-        same_rows = rows == layout.outer * layout.inner
+        same_rows = rows == layout.rows
         if position in known.unproven and not (same_rows and tape.examples == known.examples):
             return None
         # Where each example's rows were seen to lie together, their number may change.
-        together = known.stretches and layout.outer == 1 and layout.inner > 1
+        together = known.shapes is None and layout.inner > 1
         if rest or not (same_rows or (together and rows)):
             return None
         layouts[position] = layout._replace(inner=rows // layout.outer)
@@ -143,6 +131,20 @@ def _reuse(known: Ownership, tape: Tape) -> Ownership | None:
     if (known.silent or known.unproven) and _has_woken(known, tape):
         return None
     return Ownership(tape.examples, known.shared, layouts, known.silent)
+
+
+def _shapes(tape: Tape) -> list[tuple[int, ...]]:
+    return [tape.shape(Edge(position, 0)) for position in range(len(tape.nodes))]
+
+
+def _only_batch_differs(shapes: list[tuple[int, ...]], examples: int, tape: Tape) -> bool:
+    """Rows of 2 words x 3 sentences number as many as of 3 x 2, but lie elsewhere."""
+    return all(
+        len(old) == len(new)
+        and all(a == b or a * tape.examples == b * examples for a, b in zip(old, new, strict=True))
+        for old, new in zip(shapes, _shapes(tape), strict=True)
+        if old != new
+    )
 
 
 def _has_woken(known: Ownership, tape: Tape) -> bool:

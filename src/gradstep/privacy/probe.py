@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradstep.privacy.replay import finite_saved_tensors
+from gradstep.privacy.stand_ins import finite_saved_tensors
 from gradstep.privacy.tape import Edge, Tape
 
 NOBODY, SEVERAL = -1, -2

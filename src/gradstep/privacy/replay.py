@@ -1,18 +1,16 @@
 """The general path: a backward pass for each example, through any graph."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradstep.kernels.checks import span
 from gradstep.kernels.element import wide
+from gradstep.privacy.stand_ins import finite_saved_tensors
 from gradstep.privacy.tape import Edge, Tape
 from gradstep.privacy.terms import Term
-
-_ONLY_COMPARE = ("Minimum", "Maximum", "Clamp", "Hardtanh", "Threshold")
 
 
 class Replay:
@@ -70,44 +68,3 @@ class Replay:
 def _start(term: Term, example: int | None, shape: Sequence[int]) -> Tensor:
     values = term.examples(example or 0, (example or 0) + 1).reshape(shape)
     return torch.zeros_like(values) if example is None else values
-
-
-@contextmanager
-def finite_saved_tensors(tape: Tape) -> Iterator[None]:
-    """For a while, what the graph saved holds finite stand-ins for its NaNs and infinities.
-
-    The stand-ins reach only the gradient of the example that they belong to. A mask of -inf, which
-    a sound example may have, works as before.
-    """
-    replaced: list[tuple[Tensor, Tensor]] = []
-    try:
-        for node, kind in zip(tape.nodes, tape.kinds, strict=True):
-            if kind.startswith(_ONLY_COMPARE):
-                continue
-            for name, saved in saved_tensors(node):
-                # As plain memory, which an expanded tensor is not. `.data` has no version counter.
-                memory = saved.data.as_strided((span(saved),), (1,))
-                if not (memory.sum().isfinite() or memory.isfinite().all()):
-                    replaced.append((memory, memory.clone()))
-                    memory.nan_to_num_(*_stand_ins(kind, name))
-        yield
-    finally:
-        for memory, original in reversed(replaced):
-            memory.copy_(original)
-
-
-def _stand_ins(kind: str, name: str) -> tuple[float, float, float]:
-    """For NaN, inf and -inf. Ones are safe to divide by, but attention would exponentiate them."""
-    if "Attention" not in kind:
-        return 1, 1e4, -1e4
-    return 0, 0, -1e4 if name.endswith(("mask", "bias")) else 0
-
-
-def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
-    for name in dir(node):
-        if name.startswith("_raw_saved_"):
-            raw = getattr(node, name)
-            for x in (each.data for each in (raw if isinstance(raw, tuple) else [raw]) if each):
-                is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
-                if is_plain and x.is_floating_point() and x.numel() and not x._is_zerotensor():
-                    yield name, x

@@ -1,15 +1,20 @@
 """Whether the next batch's data could send rows to other examples than a probe saw them go to."""
 
+from collections.abc import Mapping
+
 from torch import Tensor, arange
 
-from gradstep.privacy.probe import SEVERAL
+from gradstep.privacy.layout import Layout, fitting, tells_apart
+from gradstep.privacy.probe import NOBODY, SEVERAL
 from gradstep.privacy.tape import COPIES, RESHAPES, Edge, Tape
 
 _BY_INDEX = (
     *("Index", "UnsafeIndex", "Gather", "Scatter", "MaskedSelect", "MaskedScatter", "Take", "Put"),
     *("Sort", "Topk", "PackPadded", "RepeatInterleave", "SegmentReduce", "Embedding", "Sparse"),
 )
-_VIEWS = COPIES | RESHAPES | {"TransposeBackward0", "PermuteBackward0", "TBackward0"}
+_VIEWS = COPIES | RESHAPES | {f"{name}Backward0" for name in ("Transpose", "Permute", "T")}
+# These regroup rows too, but only by their sizes and by settings that are part of a graph's form.
+_STATIC = ("Cat", "Stack", "Split", "UnsafeSplit", "Slice", "Repeat", "AsStrided")
 _BROADCASTS = {f"{name}Backward0" for name in ("Add", "Sub", "Mul", "Div", "Where", "Expand")}
 # For each input of a product, its dimension that is summed over.
 _CONTRACTED = {
@@ -24,7 +29,7 @@ def goes_by_index(tape: Tape, position: int) -> bool:
     kind, node, source = tape.kinds[position], tape.nodes[position], tape.inputs[position][:1]
     if not kind.startswith(_BY_INDEX):
         return False
-    if kind.startswith("Embedding"):
+    if kind == "EmbeddingBackward0":
         return source[0] is None or source[0].position not in tape.weights
     if kind == "GatherBackward0":  # picking each example's label
         rank = len(tape.shape(Edge(position, 0)))
@@ -36,23 +41,45 @@ def goes_by_index(tape: Tape, position: int) -> bool:
     return True
 
 
-def goes_by_value(tape: Tape, position: int, owners: dict[Edge, list[Tensor]]) -> bool:
+def goes_by_value(tape: Tape, position: int, owners: Mapping[Edge, list[Tensor]]) -> bool:
     """Whether only the values of a mask or a matrix keep the examples' rows apart here.
 
-    `owners` has those of the node's inputs that are not shared.
+    `owners` has those of the node's output, and of its inputs that are not shared.
     """
-    kind, output = tape.kinds[position], tape.shape(Edge(position, 0))
+    kind, output = tape.kinds[position], Edge(position, 0)
     if kind in _VIEWS or "BatchNorm" in kind:  # instance norm runs as one row of many channels
         return False
+    after = _layouts(owners.get(output, []), tape.examples)
+    if len(after) > 1:
+        return True  # a matrix of pairs of examples, of which only the diagonal counted this time
     for index, edge in enumerate(tape.inputs[position]):
         if edge is None or edge not in owners:
             continue
         shape, owned = tape.shape(edge), [bool((x != SEVERAL).all()) for x in owners[edge]]
         if len(shape) > 1 and shape[0] == 1 and shape[1] != tape.examples:
             return True  # all examples are packed into one row
-        if (dim := _CONTRACTED.get(kind, {}).get(index)) is not None:
-            if owned[dim] and not any(owned[:dim] + owned[dim + 1 :]):
-                return True
-        elif kind in _BROADCASTS and len(shape) < len(output):
+        dim = _CONTRACTED.get(kind, {}).get(index)
+        if dim is not None and owned[dim] and sum(owned) == 1:
             return True
+        added = len(tape.shape(output)) - len(shape)
+        if kind in _BROADCASTS and added:
+            return True
+        is_reached = (owners[edge][0] != NOBODY).any()
+        if after and is_reached and any(owned) and not kind.startswith(_STATIC):
+            before = _layouts(owners[edge], tape.examples)
+            if not any(_keeps_rows(kind, each, after[0]) for each in before):
+                return True
     return False
+
+
+def _layouts(owners: list[Tensor], examples: int) -> list[Layout]:
+    """One for each dimension along which the examples lie."""
+    by_dim = {layout.dim: layout for layout in fitting(owners, examples)}
+    return [layout for dim, layout in by_dim.items() if tells_apart(owners[dim])]
+
+
+def _keeps_rows(kind: str, before: Layout, after: Layout) -> bool:
+    """A node that pools rows may be told which are whose, and equal shares be mere chance."""
+    if kind == "CopySlices":  # a write to a view, of which autograd shows the flatter base
+        return before.rows <= after.rows
+    return before.rows == after.rows and (kind not in _BROADCASTS or before.dim == after.dim)

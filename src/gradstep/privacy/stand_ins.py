@@ -1,0 +1,67 @@
+"""Changes what a graph saved, for a while, where its true values would hide something."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradstep.kernels.checks import span
+from gradstep.privacy.tape import Tape
+
+_ONLY_COMPARE = ("Minimum", "Maximum", "Clamp", "Hardtanh", "Threshold")
+_PRODUCTS = ("Mul", "Mm", "Addmm", "Bmm", "Mv", "Convolution", "NativeLayerNorm", "NativeGroupNorm")
+
+
+@contextmanager
+def finite_saved_tensors(tape: Tape) -> Iterator[None]:
+    """Finite numbers stand in for NaNs and infinities.
+
+    The stand-ins reach only the gradient of the example that they belong to. A mask of -inf, which
+    a sound example may have, works as before.
+    """
+    with ExitStack() as undo:
+        for node, kind in zip(tape.nodes, tape.kinds, strict=True):
+            for name, saved in () if kind.startswith(_ONLY_COMPARE) else saved_tensors(node):
+                memory = _memory(saved)
+                if not (memory.sum().isfinite() or memory.isfinite().all()):
+                    undo.callback(memory.copy_, memory.clone())
+                    memory.nan_to_num_(*_finite(kind, name))
+        yield
+
+
+@contextmanager
+def zeros_filled(tape: Tape) -> Iterator[bool]:
+    """Uneven numbers stand in for trainable factors that are all zero. Says if there are any."""
+    with ExitStack() as undo:
+        found = False
+        for node, kind in zip(tape.nodes, tape.kinds, strict=True):
+            for _, saved in saved_tensors(node) if kind.startswith(_PRODUCTS) else ():
+                if saved.requires_grad and not (memory := _memory(saved)).any():
+                    undo.callback(memory.copy_, memory.clone())
+                    memory.copy_(torch.arange(len(memory), device=memory.device).cos() / 8)
+                    found = True
+        yield found
+
+
+def _memory(saved: Tensor) -> Tensor:
+    """As plain memory, which an expanded tensor is not. `.data` has no version counter."""
+    return saved.data.as_strided((span(saved),), (1,))
+
+
+def _finite(kind: str, name: str) -> tuple[float, float, float]:
+    """For NaN, inf and -inf. Ones are safe to divide by, but attention would exponentiate them."""
+    if "Attention" not in kind:
+        return 1, 1e4, -1e4
+    return 0, 0, -1e4 if name.endswith(("mask", "bias")) else 0
+
+
+def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            raw = getattr(node, name)
+            for x in (each.data for each in (raw if isinstance(raw, tuple) else [raw]) if each):
+                is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
+                if is_plain and x.is_floating_point() and x.numel() and not x._is_zerotensor():
+                    yield name.removeprefix("_raw_saved_"), x
