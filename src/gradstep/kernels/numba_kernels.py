@@ -5,12 +5,15 @@ import inspect
 import math
 import sys
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
 import torch
 from numba import carray, cfunc, types
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 from gradstep.kernels import element, executor, simd
@@ -140,10 +143,14 @@ def _compile(function: Callable[..., Any], signature: Any, fingerprint: str) -> 
 
 
 def cached(compiler: Any, function: Callable[..., Any], signature: Any, **options: Any) -> Any:
-    try:
-        return compiler(signature, cache=True, error_model="numpy", **options)(function)
-    except (OSError, RuntimeError):  # nowhere to write, or the disk is full
-        return compiler(signature, error_model="numpy", **options)(function)
+    compiling = partial(compiler, signature, error_model="numpy", **options)
+    with suppress(OSError, RuntimeError):  # nowhere to write, or the disk is full
+        try:
+            return compiling(cache=True)(function)
+        except (EOFError, UnpicklingError):  # a file was cut short, and would stay so for good
+            FunctionCache(function).flush()
+            return compiling(cache=True)(function)
+    return compiling()(function)
 
 
 def _fingerprint(text: str) -> str:
