@@ -10,8 +10,9 @@ from torch import nn
 
 import gradstep as gs
 from gradstep.recipes import acgan, layers
-from gradstep.recipes.loop import train_acgan
-from gradstep.recipes.settings import Settings
+from gradstep.recipes.run import sampling
+from gradstep.recipes.run.loop import train
+from gradstep.recipes.settings import ACGANSettings, Request
 
 
 def weight_shapes(module):
@@ -100,8 +101,9 @@ def test_each_player_has_its_own_loss_scale():
 
 
 def test_it_learns_varied_digits_of_the_class_asked_for_in_fp16(tmp_path):
-    model = train_acgan(Settings(precision="fp16", steps=450, seed=0), tmp_path)
-    samples = acgan.sample(model, per_class=100).flatten(2)
+    run = train(ACGANSettings(precision="fp16", steps=450, seed=0), tmp_path)
+    rows = sampling.draw(sampling.read(run), Request(count=100))
+    samples = torch.stack([images for _, images in rows]).flatten(2)
 
     # Chance is 100 of 1,000. The bounds leave room for another CPU's rounding to change the run.
     real, labels = load_digits(return_X_y=True)

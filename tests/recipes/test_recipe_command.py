@@ -1,43 +1,39 @@
 """`gradstep train` as a user meets it: options, errors and what it leaves behind."""
 
+import io
 import json
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import recipe_support
 import torch
 from PIL import Image
+from recipe_support import DATA, ctrl_c, listing, pixels
 
 from gradstep.cli import main
 from gradstep.recipes import acgan, pictures
 
-RESULTS = ["losses.png", "samples.png", "settings.json"]
+RESULTS = ["checkpoint.pt", "losses.png", "results.json", "samples.png", "settings.json"]
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    recipe_support.write_data(tmp_path / DATA)
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
 
 
 def train(*options):
-    return main(["train", "acgan", "--steps=1", *options])
-
-
-def listing(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
-
-
-def pixels(path):
-    with Image.open(path) as image:
-        return np.array(image.convert("RGB"))
+    return recipe_support.train("acgan", "--steps=1", f"--data={Path('..', DATA)}", *options)
 
 
 def test_default_runs_get_a_folder_each_and_follow_their_seed():
-    assert train() == train() == train("--seed=1") == 0
+    for options in [], [], ["--seed=1"]:
+        assert main(["train", "acgan", "--steps=1", *options]) == 0
     assert listing("runs") == ["acgan-1", "acgan-2", "acgan-3"]
     assert listing("runs/acgan-1") == RESULTS
     first, again, other = (pixels(f"runs/acgan-{n}/samples.png") for n in (1, 2, 3))
@@ -83,6 +79,10 @@ def test_a_run_that_only_overflows_says_so(capsys):
         *(f"--steps={value}" for value in ["0", "-1", "1.5", "9" * 30]),
         *(f"--seed={value}" for value in ["-1", 2**32]),
         "--out=",
+        "--size=257",
+        "--batch-size=1",
+        "--save-every=-1",
+        "--depth=2",
     ],
 )
 def test_a_bad_option_is_named_in_one_line(capsys, option):
@@ -100,7 +100,7 @@ def test_missing_data_writes_nothing(capsys):
     assert listing(".") == []
 
 
-@pytest.mark.parametrize("name", RESULTS)
+@pytest.mark.parametrize("name", RESULTS[1:])
 def test_earlier_results_are_kept(capsys, name):
     Path(name).write_text("earlier")
     assert train("--out=.") == 1
@@ -123,19 +123,38 @@ def test_a_missing_extra_says_how_to_get_it(monkeypatch, capsys):
     assert 'scikit-learn: run pip install ".[recipes]"' in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("completed", [0, 2])
-def test_ctrl_c_leaves_the_pictures(monkeypatch, capsys, completed):
-    calls, real_step = iter(range(10)), acgan.train_step
+@pytest.mark.parametrize("device", ["gpu", "meta", "cuda:99"])
+def test_an_unusable_device_writes_nothing(capsys, device):
+    assert train(f"--device={device}") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"--device {device} cannot be used" in line
+    assert listing(".") == []
 
-    def interrupted_step(*arguments):
-        if next(calls) == completed:
-            signal.default_int_handler(signal.SIGINT, None)
-        return real_step(*arguments)
 
-    monkeypatch.setattr(acgan, "train_step", interrupted_step)
-    assert train("--steps=10", "--out=cut") == 130
-    assert listing("cut") == RESULTS
-    assert f"at step {completed}\n" in capsys.readouterr().out
+def test_ctrl_c_before_the_first_step_leaves_a_run(monkeypatch):
+    real = acgan.make_optimizers
+    monkeypatch.setattr(acgan, "make_optimizers", lambda *a, **k: ctrl_c() or real(*a, **k))
+    assert train() == 130
+    assert listing("run") == RESULTS
+    assert recipe_support.saved()["history"]["step"] == 0
+
+
+def test_summaries_go_on_across_a_resume():
+    assert train("--precision=fp32", "--summaries=2", "--steps=3") == 0
+    assert train("--precision=fp32", "--summaries=2", "--steps=6") == 0
+    events = recipe_support.scalars("run")
+    losses = recipe_support.saved()["history"]["curves"]["Q"]
+    assert events["train/Q"] == {step: losses[step - 1].item() for step in (2, 4, 6)}
+    assert list(events["gradstep_3/grad_norm"]) == [2, 4, 6]
+
+
+@pytest.mark.parametrize("recipe", ["acgan", "sagan", "glow", "joint-glow"])
+def test_data_out_and_steps_are_enough(recipe):
+    for number, name in enumerate(["$\\x$ <b>", "chèvre"] * 3):
+        Path("photos", name).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (5, 3 + number), (40 * number, 0, 9)).save(f"photos/{name}/{number}.jpg")
+    assert main(["train", recipe, "--data=photos", "--out=run", "--steps=1"]) == 0
+    assert listing("run") == RESULTS
 
 
 def test_help_does_not_load_the_recipes_needs():
@@ -147,17 +166,16 @@ def test_help_does_not_load_the_recipes_needs():
     assert not imported & {"matplotlib", "sklearn"}
 
 
-def test_the_grid_has_a_row_for_each_class():
-    shades = torch.tensor([[0, 10, 20], [100, 110, 120]])
-    samples = (shades / 255).view(2, 3, 1, 1, 1).expand(2, 3, 1, 8, 8)
-    pictures.save_grid(samples, ["a", "b"], Path("grid.png"))
-    tiles = pixels("grid.png")[pictures.GAP :, pictures.MARGIN :, 0]
-    height, width = tiles.shape
-    assert tiles[:: height // 2, :: width // 3].tolist() == shades.tolist()
+def test_the_grid_has_a_row_for_each_class_and_wraps_a_long_one():
+    shades = torch.arange(2 * pictures.COLUMNS).view(2, -1)
+    images = (shades / 255).view(-1, 1, 1, 1).expand(-1, 1, 8, 8)
+    for rows in [("", images)], [("", half) for half in images.chunk(2)]:
+        tiles = pixels(io.BytesIO(pictures.grid(rows)))[pictures.GAP :, pictures.GAP :, 0]
+        height, width = tiles.shape
+        assert tiles[:: height // 2, :: width // pictures.COLUMNS].tolist() == shades.tolist()
 
 
 def test_a_single_step_shows_in_the_plot():
-    pictures.save_losses([{"D": 1.0}], Path("plot.png"))
-    plot = pixels("plot.png").astype(int)
+    plot = pixels(io.BytesIO(pictures.losses({"D": [1.0]}))).astype(int)
     away_from_the_legend = plot[:, : plot.shape[1] * 3 // 4]
     assert np.ptp(away_from_the_legend, axis=2).max() > 100  # all but the curves is grey

@@ -1,4 +1,4 @@
-"""Reading data sets as people have them, and refusing broken ones."""
+"""Reading IDX files as people have them, and refusing broken ones."""
 
 import gzip
 import struct
@@ -130,10 +130,11 @@ def test_a_tiny_data_set_of_odd_size_trains(tmp_path, capsys):
 def test_batches_visit_each_image_once_an_epoch_with_its_own_label():
     numbers = torch.arange(10)
     images = data.Images((numbers * 25).byte().view(10, 1, 1, 1), numbers, list("0123456789"))
-    torch.manual_seed(0)
-    batches = images.batches(4, torch.float32)
-    pixels, labels = map(torch.cat, zip(*(next(batches) for _ in range(5)), strict=True))
-    torch.testing.assert_close(pixels.flatten(), labels * 25 / 255)
+    indices = torch.cat([images.batch_indices(number, 4, seed=0) for number in range(5)])
+    assert torch.equal(indices, images.batch_indices(0, 20, seed=0))
+    assert not torch.equal(indices, images.batch_indices(0, 20, seed=1))
+    pixels, labels = images.take(indices, torch.device("cpu"))
+    assert torch.equal(pixels.flatten(), labels * 25)
     first, second = labels.view(2, 10).tolist()
     assert sorted(first) == sorted(second) == numbers.tolist()
     assert first != second

@@ -1,13 +1,17 @@
 """`gradstep train private`: that it learns, what it spends, and what it keeps to itself."""
 
+import itertools
 import json
+import os
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from recipe_support import before_step, contents, ctrl_c, listing, saved, scalars
 from test_recipe_data import idx
 from tqdm import tqdm
 
@@ -18,7 +22,7 @@ from gradstep.recipes.private_plan import make_plan
 from gradstep.recipes.settings import PrivateSettings
 
 SEED = 271828182845904523536028747135266249775
-RESULTS = ["accuracy.png", "settings.json"]
+RESULTS = ["accuracy.png", "checkpoint.pt", "results.json", "settings.json"]
 
 
 @pytest.fixture(autouse=True)
@@ -50,10 +54,6 @@ def write_pair(prefix, pixels, labels):
         Path(f"{prefix}-{name}-ubyte").write_bytes(idx(np.asarray(array, np.uint8)))
 
 
-def listing(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
-
-
 def test_the_defaults_learn_from_a_few_hundred_images(capsys):
     digits = data.load(None)
     write_pair("train", digits.pixels[:400, 0], digits.labels[:400])
@@ -83,7 +83,7 @@ def test_the_model_takes_any_shape(shape):
 def test_the_bar_never_shows_less_than_was_spent(monkeypatch, capsys, after_each_step):
     drawn, shown, curves = [], [], []
     monkeypatch.setattr(tqdm, "display", lambda bar, **k: drawn.append(str(bar)))
-    monkeypatch.setattr(pictures, "save_accuracy", lambda curve, *_: curves.append(curve))
+    monkeypatch.setattr(pictures, "accuracy", lambda curve, _: curves.append(curve) or b"")
     after_each_step(lambda _: shown.append(float(re.search(r"epsilon<=([\d.]+)", drawn[-1])[1])))
     assert train("--steps=8", "--delta=1e-6") == 0
     spent = [gs.privacy.epsilon_for_noise(20, 1e-6, n, 30 / 1438) for n in range(9)]
@@ -106,7 +106,9 @@ def test_the_seed_leaves_no_trace(capsys):
     assert train("--out=seeded", f"--seed={SEED}") == 0
     state, output = torch.get_rng_state(), capsys.readouterr()
     assert str(SEED) not in output.out + output.err
-    assert str(SEED).encode() not in Path("seeded/accuracy.png").read_bytes()
+    for content in contents("seeded").values():
+        assert str(SEED).encode() not in content and SEED.to_bytes(16, "little") not in content
+    assert str(SEED) not in repr(PrivateSettings(seed=SEED))
     assert train("--out=other", "--seed=1") == 0
     assert Path("seeded/settings.json").read_text() == Path("other/settings.json").read_text()
     assert "seed" not in json.loads(Path("seeded/settings.json").read_text())
@@ -125,7 +127,7 @@ def test_a_mistyped_seed_is_not_quoted(capsys, typo):
 @pytest.mark.parametrize(("name", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 def test_options_reach_the_training(monkeypatch, name, dtype):
     seen, real = [], private.make_optimizer
-    monkeypatch.setattr(private, "make_optimizer", lambda *a: seen.extend(a) or real(*a))
+    monkeypatch.setattr(private, "make_optimizer", lambda *a, **k: seen.extend(a) or real(*a, **k))
     assert train(f"--precision={name}", "--clip=0.5", "--lr=0.25", "--out=run") == 0
     model, privacy, lr = seen
     assert {parameter.dtype for parameter in model.parameters()} == {dtype}
@@ -136,14 +138,53 @@ def test_options_reach_the_training(monkeypatch, name, dtype):
 
 
 def test_ctrl_c_reports_what_was_spent(capsys, after_each_step):
-    def interrupt(model):
-        raise KeyboardInterrupt
-
-    after_each_step(interrupt)
+    after_each_step(lambda _: ctrl_c())
     assert train("--steps=100", "--out=cut") == 130
     epsilon = float(re.search(r"%, epsilon (\S+),", capsys.readouterr().out)[1])
     assert 1 <= epsilon / gs.privacy.epsilon_for_noise(20, 1e-5, 1, 30 / 1438) < 1.001
     assert listing("cut") == RESULTS
+
+
+def lots_in_the_ledger(folder):
+    (group,) = saved(folder)["optimizers"]["classifier"]["param_groups"]
+    return json.loads(group["gradstep"]["privacy"])["lots"]
+
+
+def test_nothing_is_told_of_weights_that_the_saved_ledger_does_not_cover(monkeypatch, capsys):
+    evaluations = itertools.count()
+    monkeypatch.setattr(private, "accuracy", lambda *_: next(evaluations) / 100)
+    options = "--steps=16", "--summaries=1", "--out=run"  # it stops at 0, 1, 4, 9 and 16
+    with monkeypatch.context() as later:
+        full_disk = mock.Mock(side_effect=OSError("disk full"))
+        with before_step("private", 6, lambda: later.setattr(os, "fsync", full_disk)):
+            assert train(*options) == 1
+    assert lots_in_the_ledger("run") == saved()["history"]["step"] == 4
+    assert set(re.findall(r"accuracy.(\d)", "".join(capsys.readouterr()))) == {"0", "1", "2"}
+    steps = {tag: list(values) for tag, values in scalars("run").items()}
+    assert steps == {"held_out/accuracy": [0, 1, 4], "held_out/epsilon": [0, 1, 4]}
+    assert listing("run") == ["checkpoint.pt", "settings.json", "summaries"]
+
+    assert train(*options) == 0  # with no seed, on fresh lots and noise
+    assert lots_in_the_ledger("run") == 16
+    spent = json.loads(Path("run/results.json").read_text())["epsilon"]
+    assert spent == gs.privacy.epsilon_for_noise(20, 1e-5, 16, 30 / 1438)
+
+
+def test_only_the_noised_weights_depend_on_the_training_images(capsys):
+    write_pair("t10k", np.ones((2, 3, 3)), [0, 1])
+    for out, shade, label in ("first", 0, 1), ("second", 255, 9):
+        write_pair("train", np.full((30, 3, 3), shade), [0, label] * 15)
+        assert train("--data=.", f"--out={out}") == 0
+    first, second = saved("first"), saved("second")
+    for public in "settings", "shape", "classes", "average":
+        assert first[public] == second[public]
+    assert first["history"]["curves"] == {}
+
+
+def test_a_private_run_cannot_be_extended(capsys):
+    assert train("--out=run") == 0
+    assert train("--out=run", "--steps=3") == 1
+    assert "has --steps 2, not 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -153,6 +194,8 @@ def test_ctrl_c_reports_what_was_spent(capsys, after_each_step):
         ("private --noise=0", "--noise"),
         ("private --loss-scale=8", "does not take --loss-scale"),
         ("acgan --epsilon=1", "does not take --epsilon"),
+        ("joint-glow --data-b=.", "--data-b needs --data"),
+        ("glow --weight-y=1", "--weight-y needs --conditional"),
     ],
 )
 def test_a_bad_option_is_named_in_one_line(capsys, command, named):
@@ -200,5 +243,5 @@ def test_data_that_cannot_be_held_out_is_refused():
     with pytest.raises(ValueError, match="too few"):
         data.load_with_held_out(Path())
     write_pair("t10k", np.zeros((2, 3, 4)), [0, 1])
-    with pytest.raises(ValueError, match=r"t10k.* 3x4, and the training set 3x3"):
+    with pytest.raises(ValueError, match=r"t10k.* 1x3x4, and the training set 1x3x3"):
         data.load_with_held_out(Path())

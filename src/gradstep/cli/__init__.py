@@ -6,14 +6,16 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gradstep.cli import epsilon, train
+from gradstep.cli import epsilon, sample, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line and returns the exit status."""
-    parser = _Parser(prog="gradstep", description="Train an example model, or plan a private run.")
+    parser = _Parser(
+        prog="gradstep", description="Train and sample recipes, or plan a private run."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"train": train, "epsilon": epsilon}.items():
+    for name, module in {"train": train, "sample": sample, "epsilon": epsilon}.items():
         command = commands.add_parser(name, help=module.HELP, description=module.DESCRIPTION)
         module.add_options(command)
         command.set_defaults(run=module.run)
@@ -22,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.run(options)
     except argparse.ArgumentTypeError as error:
         commands.choices[options.command].error(str(error))
-    except KeyboardInterrupt:
-        print("gradstep: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print("gradstep: interrupted", *interrupt.args, sep=": ", file=sys.stderr)
         return 130
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         print(f"gradstep: error: {error}", file=sys.stderr)

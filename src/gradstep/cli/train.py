@@ -1,73 +1,195 @@
 """`gradstep train`. It loads a recipe only once the options are known to be good."""
 
-import importlib.util
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
-from typing import Any
 
-from gradstep.cli import values
-from gradstep.recipes.settings import DEFAULT_EPSILON, PrivateSettings, Settings
+from gradstep.cli import needs, values
+from gradstep.recipes.settings import (
+    DEFAULT_EPSILON,
+    RECIPES,
+    GenerativeSettings,
+    PrivateSettings,
+)
 
-HELP = "train a recipe: gradstep train acgan, or gradstep train private"
-DESCRIPTION = "Train a recipe, then write its pictures and plots."
-
-# The modules of the `recipes` extra, and the names under which they are installed.
-_EXTRA = {"matplotlib": "matplotlib", "PIL": "pillow", "sklearn": "scikit-learn", "tqdm": "tqdm"}
-_PRIVACY = {"cryptography": "cryptography", "dp_accounting": "dp-accounting", "scipy": "scipy"}
+HELP = f"train a recipe: {', '.join(RECIPES)}"
+DESCRIPTION = (
+    "Train a recipe, and write its checkpoint, pictures and plots. "
+    "The same command resumes a run that was cut short."
+)
 
 
 def add_options(parser: ArgumentParser) -> None:
     parser.argument_default = SUPPRESS  # each recipe's settings hold its own defaults
     parser.add_argument(
         "recipe",
-        choices=["acgan", "private"],
-        help="acgan: a three-player conditional GAN. private: a classifier trained by DP-SGD",
+        choices=RECIPES,
+        help="acgan and sagan are conditional GANs, glow is a flow, joint-glow is two flows that "
+        "translate images, and private is a classifier trained by DP-SGD",
     )
-    parser.add_argument(
-        "--precision",
-        choices=["fp16", "bf16", "fp32"],
-        help="type of the weights, activations and gradients "
-        f"(default: {Settings.precision} for acgan, {PrivateSettings.precision} for private)",
-    )
-    parser.add_argument(
-        "--steps",
-        type=values.count,
-        metavar="N",
-        help=f"steps to train for (default: {Settings.steps} for acgan, 40 epochs for private)",
-    )
-    parser.add_argument(
+    _add_shared(parser)
+    _add_generative(parser)
+    _add_glow(parser)
+    _add_joint_glow(parser)
+    _add_private(parser)
+
+
+def run(options: Namespace) -> None:
+    given = {k: v for k, v in vars(options).items() if k not in ("command", "run", "recipe", "out")}
+    kind = RECIPES[options.recipe]
+    if foreign := sorted(given.keys() - {field.name for field in fields(kind)}):
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in foreign)
+        raise ArgumentTypeError(f"the {kind.recipe} recipe does not take {names}")
+    if "data_b" in given and "data" not in given:
+        raise ArgumentTypeError("--data-b needs --data, the folder of its partners")
+    if "weight_y" in given and "conditional" not in given:
+        raise ArgumentTypeError("--weight-y needs --conditional")
+    settings = kind(**given)
+    if isinstance(settings, GenerativeSettings) and settings.seed >= values.TORCH_SEEDS:
+        raise ArgumentTypeError(f"argument --seed: {kind.recipe} takes one from 0 to 2^32 - 1")
+
+    wanted = {"privacy": kind is PrivateSettings, "tensorboard": settings.summaries}
+    needs.check(*(extra for extra, needed in wanted.items() if needed))
+    from gradstep.recipes.run.loop import train
+
+    train(settings, getattr(options, "out", None))
+
+
+def _default(name: str, otherwise: str = "") -> str:
+    """Says what the settings hold, for each recipe where they differ. `otherwise` explains None."""
+    users: dict[object, list[str]] = {}
+    for recipe, kind in RECIPES.items():
+        if hasattr(kind, name):
+            value = getattr(kind, name)
+            users.setdefault(otherwise if value is None else value, []).append(recipe)
+    if len(users) == 1:
+        return f"(default: {next(iter(users))})"
+    cases = (f"{value} for {', '.join(recipes)}" for value, recipes in users.items())
+    return f"(default: {'; '.join(cases)})"
+
+
+def _add_shared(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
         "--data",
         type=values.path,
         metavar="PATH",
-        help="a folder of MNIST-style IDX files, or one images file in it "
+        help="a folder of images or of IDX files, an IDX images file, or an .npz "
         "(default: scikit-learn's 8x8 digits)",
     )
-    parser.add_argument(
+    add(
+        "--size",
+        type=values.between(1, 256),
+        metavar="N",
+        help="scale and crop the images to NxN (default: files up to 32, arrays as stored)",
+    )
+    add(
         "--out",
         type=values.path,
         metavar="FOLDER",
-        help="where the results go; earlier ones are never overwritten "
-        "(default: the next of runs/RECIPE-1, runs/RECIPE-2, ...)",
+        help="the run's folder (default: an unfinished run of this command under runs/, "
+        "or else the next of runs/RECIPE-1, runs/RECIPE-2, ...)",
     )
-    parser.add_argument(
+    add("--steps", type=values.count, metavar="N", help=f"in all {_default('steps', '40 epochs')}")
+    add(
+        "--precision",
+        choices=["fp16", "bf16", "fp32"],
+        help=f"type of the weights, activations and gradients {_default('precision')}",
+    )
+    add("--device", help=f"such as cuda {_default('device')}")
+    add(
         "--seed",
         type=values.seed,
         metavar="N",
-        help=f"acgan: seed of the weights, batches and noise (default: {Settings.seed}). "
-        "private: makes the lots and noise repeat; it has no default, is never saved, and must be "
-        "as secret and hard to guess as a key",
+        help=f"of the weights, batches and noise {_default('seed', 'none')}. A private run's "
+        "makes its lots and noise repeat, is never saved, and must be as hard to guess as a key",
     )
-    parser.add_argument_group("acgan only").add_argument(
+    add(
+        "--summaries",
+        type=values.count,
+        nargs="?",
+        const=100,
+        metavar="N",
+        help="write TensorBoard summaries, every N steps or every %(const)s",
+    )
+    add(
+        "--save-every",
+        type=values.not_negative,
+        metavar="SECONDS",
+        help=f"between checkpoints {_default('save_every')}",
+    )
+
+
+def _add_generative(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("all but private").add_argument
+    add(
+        "--batch-size",
+        type=values.between(2, 65_536),
+        metavar="N",
+        help=f"images a step, for each process {_default('batch_size')}",
+    )
+    add(
         "--loss-scale",
         type=values.loss_scale,
         metavar="{auto,dynamic,none,NUMBER}",
-        help=f"auto is dynamic in fp16 and none otherwise (default: {Settings.loss_scale})",
+        help=f"auto is dynamic in fp16 and none otherwise {_default('loss_scale')}",
     )
-    _add_private_options(parser)
+    parser.add_argument_group("sagan").add_argument(
+        "--updates",
+        choices=["alternating", "simultaneous"],
+        help=f"step the players in turn, or from one forward pass {_default('updates')}",
+    )
+    parser.add_argument_group("glow, joint-glow and private").add_argument(
+        "--lr",
+        type=values.positive,
+        help=f"learning rate {_default('lr', 'as high as the noise allows')}",
+    )
 
 
-def _add_private_options(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("private only")
+def _add_glow(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("glow and joint-glow").add_argument
+    add(
+        "--optimizer",
+        choices=["adamax", "adam", "adam2", "adam2_old"],
+        help=f"Glow's rule of that name {_default('optimizer')}",
+    )
+    add(
+        "--polyak-epochs",
+        type=values.positive,
+        metavar="N",
+        help=f"that the average and the second moment remember {_default('polyak_epochs')}",
+    )
+    for name, most, meaning in (
+        ("depth", 256, "steps of flow in each level"),
+        ("width", 4096, "channels of the coupling networks"),
+        ("bits", 8, "of each pixel that are modelled"),
+    ):
+        add(
+            f"--{name}",
+            type=values.between(1, most),
+            metavar="N",
+            help=f"{meaning} {_default(name)}",
+        )
+    add("--conditional", action="store_true", help="condition on the class, and learn to name it")
+    add("--weight-y", type=values.not_negative, help=f"of the class's loss {_default('weight_y')}")
+
+
+def _add_joint_glow(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("joint-glow")
+    group.add_argument(
+        "--data-b",
+        type=values.path,
+        metavar="FOLDER",
+        help="the partners of the images in --data, under the same names "
+        "(default: the folders A and B in --data, or else each image's edge map)",
+    )
+    either = group.add_mutually_exclusive_group()
+    either.add_argument("--separate", action="store_true", help="train without the code loss")
+    either.add_argument("--code-loss-scale", type=values.positive, help=_default("code_loss_scale"))
+    group.add_argument("--mle-loss-scale", type=values.positive, help=_default("mle_loss_scale"))
+
+
+def _add_private(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("private")
     either = group.add_mutually_exclusive_group()
     either.add_argument(
         "--epsilon",
@@ -89,44 +211,5 @@ def _add_private_options(parser: ArgumentParser) -> None:
     group.add_argument(
         "--clip",
         type=values.positive,
-        help=f"bound on the norm of one image's gradient (default: {PrivateSettings.clip})",
+        help=f"bound on the norm of one image's gradient {_default('clip')}",
     )
-    group.add_argument(
-        "--lr", type=values.positive, help="learning rate (default: as high as the noise allows)"
-    )
-
-
-def run(options: Namespace) -> None:
-    given = {k: v for k, v in vars(options).items() if k not in ("command", "run", "recipe")}
-    out = given.pop("out", None)
-    if options.recipe == "private":
-        seed = given.pop("seed", None)
-        _check_options(given, PrivateSettings, "private")
-        _check_installed(_EXTRA | _PRIVACY)
-        from gradstep.recipes.private_loop import train_private
-
-        train_private(PrivateSettings(**given), out, seed)
-    else:
-        _check_options(given, Settings, "acgan")
-        # torch's CPU generator keeps 32 bits, so larger seeds would repeat smaller ones.
-        if given.get("seed", 0) >= 2**32:
-            raise ArgumentTypeError("argument --seed: acgan takes one from 0 to 2^32 - 1")
-        _check_installed(_EXTRA)
-        from gradstep.recipes.loop import train_acgan
-
-        train_acgan(Settings(**given), out)
-
-
-def _check_options(given: dict[str, Any], settings: type[Any], recipe: str) -> None:
-    if foreign := sorted(given.keys() - {field.name for field in fields(settings)}):
-        names = ", ".join(f"--{name.replace('_', '-')}" for name in foreign)
-        raise ArgumentTypeError(f"the {recipe} recipe does not take {names}")
-
-
-def _check_installed(packages: dict[str, str]) -> None:
-    missing = [name for module, name in packages.items() if not importlib.util.find_spec(module)]
-    if missing:
-        raise ImportError(
-            f"the recipes need {', '.join(missing)}: "
-            'run pip install ".[recipes]" in a clone of gradstep'
-        )

@@ -3,26 +3,35 @@
 import math
 import os
 from argparse import ArgumentTypeError
+from collections.abc import Callable
 from pathlib import Path
 
 from gradstep.recipes.settings import LossScale
 
-
-def count(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= 10**9:
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to 10^9")
-    return int(text)
+TORCH_SEEDS = 2**32  # torch's CPU generator keeps 32 bits, so larger seeds would repeat these
 
 
-def examples(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= 10**15:
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to 10^15")
-    return int(text)
+def between(least: int, most: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
+        return int(text)
+
+    return whole_number
+
+
+count, examples = between(1, 10**9), between(1, 10**15)
 
 
 def positive(text: str) -> float:
     if not 0 < _number(text) < math.inf:
         raise ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)
+
+
+def not_negative(text: str) -> float:
+    if not 0 <= _number(text) < math.inf:
+        raise ArgumentTypeError(f"{text!r} is not a number from 0 up")
     return float(text)
 
 

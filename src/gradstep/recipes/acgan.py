@@ -10,32 +10,24 @@ To train it in fp16:
 
 import math
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import gradstep as gs
-from gradstep.recipes.layers import Double, Halve, Linear
+from gradstep.recipes.layers import Double, Halve, Linear, Shape, halvings, padding, smallest_grid
 
 BATCH_SIZE = 64
 NOISE = 62
 FEATURES = 1024
 LEAK = 0.2
 
-Shape = tuple[int, int, int]  # channels, height, width
-
 
 def pyramid(shape: Shape) -> tuple[list[int], Shape]:
-    """The channels after each halving of an image, and the shape that is left.
-
-    Two halvings serve up to 32x32. Larger images get more, which bounds the linear layers.
-    """
-    _, height, width = shape
-    halvings = max(2, math.ceil(math.log2(max(height, width) / 8)))
-    top = (128, math.ceil(height / 2**halvings), math.ceil(width / 2**halvings))
-    return [64] + [128] * (halvings - 1), top
+    """The channels after each halving of an image, and the shape that is left."""
+    return [64] + [128] * (halvings(shape) - 1), (128, *smallest_grid(shape))
 
 
 class Generator(nn.Module):
@@ -73,9 +65,8 @@ class Discriminator(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         channels, top = pyramid(shape)
-        stride = 2 ** len(channels)
         self.body = nn.Sequential(
-            nn.ZeroPad2d((0, -shape[2] % stride, 0, -shape[1] % stride)),
+            padding(shape),
             Halve(shape[0], channels[0]),
             nn.LeakyReLU(LEAK),
         )
@@ -138,12 +129,15 @@ def generator_losses(model: ACGAN, images: Tensor, labels: Tensor) -> tuple[Tens
 
 
 def make_optimizers(
-    model: ACGAN, loss_scale: Literal["auto"] | float | gs.DynamicScale | None = "auto"
+    model: ACGAN,
+    loss_scale: Literal["auto"] | float | gs.DynamicScale | None = "auto",
+    **options: Any,
 ) -> dict[str, gs.Optimizer]:
     """One optimizer for each player. Each keeps its own gradients and its own loss scale."""
 
     def player(*parts: str, lr: float) -> gs.Optimizer:
-        return gs.TFAdam(gs.select(model, *parts), lr=lr, betas=(0.5, 0.999), loss_scale=loss_scale)
+        own = gs.select(model, *parts)
+        return gs.TFAdam(own, lr=lr, betas=(0.5, 0.999), loss_scale=loss_scale, **options)
 
     return {
         "D": player("discriminator", lr=2e-4),

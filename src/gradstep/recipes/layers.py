@@ -9,12 +9,32 @@ On other devices these are torch's layers, with the same parameters.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+Shape = tuple[int, int, int]  # channels, height, width
+
+
+def halvings(shape: Shape) -> int:
+    """How often a model halves an image: twice up to 32x32, and beyond that down to 8x8."""
+    return max(2, math.ceil(math.log2(max(shape[1:]) / 8)))
+
+
+def smallest_grid(shape: Shape) -> tuple[int, int]:
+    """The height and width that are left after those halvings."""
+    stride = 2 ** halvings(shape)
+    return math.ceil(shape[1] / stride), math.ceil(shape[2] / stride)
+
+
+def padding(shape: Shape) -> nn.ZeroPad2d:
+    """Pads the right and the bottom, so that each halving comes out even."""
+    stride = 2 ** halvings(shape)
+    return nn.ZeroPad2d((0, -shape[2] % stride, 0, -shape[1] % stride))
 
 
 class Linear(nn.Linear):

@@ -11,20 +11,21 @@ To repeat their run on Fashion-MNIST:
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import gradstep as gs
-from gradstep.recipes.layers import Conv2d, Linear
+from gradstep.recipes.layers import Conv2d, Linear, Shape
 
 BATCH_SIZE = 256  # bounds the memory, and has no bearing on epsilon
 MOMENTUM = 0.9
 SIDE = 28
 
 
-def make_model(shape: tuple[int, int, int], classes: int) -> nn.Module:
+def make_model(shape: Shape, classes: int) -> nn.Module:
     """Images of other sizes are rescaled, because every further weight would bring more noise."""
     channels, height, width = shape
     return nn.Sequential(
@@ -42,21 +43,24 @@ def make_model(shape: tuple[int, int, int], classes: int) -> nn.Module:
     )
 
 
-def make_optimizer(model: nn.Module, privacy: gs.Privacy, lr: float) -> gs.Optimizer:
-    return gs.SGD(model, lr=lr, momentum=MOMENTUM, privacy=privacy)
+def make_optimizer(
+    model: nn.Module, privacy: gs.Privacy, lr: float, **options: Any
+) -> gs.Optimizer:
+    return gs.SGD(model, lr=lr, momentum=MOMENTUM, privacy=privacy, **options)
 
 
 def train_step(model: nn.Module, optimizer: gs.Optimizer, lot: Iterable[Sequence[Tensor]]) -> None:
     """One noisy update. It returns no loss, which has had no noise and so is not private."""
     for pixels, labels in lot:
-        losses = F.cross_entropy(logits(model, pixels), labels, reduction="none", ignore_index=-1)
-        optimizer.backward(losses)
+        scores = logits(model, pixels)
+        labels = labels.to(scores.device)
+        optimizer.backward(F.cross_entropy(scores, labels, reduction="none", ignore_index=-1))
     optimizer.step()  # also for an empty lot, or its emptiness would show
 
 
 def logits(model: nn.Module, pixels: Tensor) -> Tensor:
     """From bytes, by a fixed scale. The data's own mean and deviation would be a leak."""
-    scores: Tensor = model((pixels / 255).to(next(model.parameters()).dtype))
+    scores: Tensor = model((pixels / 255).to(next(model.parameters())))
     return scores.float()
 
 
@@ -64,4 +68,4 @@ def logits(model: nn.Module, pixels: Tensor) -> Tensor:
 def accuracy(model: nn.Module, pixels: Tensor, labels: Tensor) -> float:
     """For held-out images only. The result is exact, so it does not protect them."""
     guesses = torch.cat([logits(model, batch).argmax(1) for batch in pixels.split(BATCH_SIZE)])
-    return int((guesses == labels).sum()) / len(labels)
+    return int((guesses.cpu() == labels).sum()) / len(labels)

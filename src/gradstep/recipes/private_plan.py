@@ -14,6 +14,9 @@ _LONGEST_STRIDE = 0.4  # lr * clip
 
 _DRIFT = 0.14  # the deviation that a whole run's noise may add to a weight
 
+_IMAGES_PER_STOP = 20_000  # training on these takes several times as long as accounting
+_FEWEST_STOPS, _MOST_STOPS = 4, 20
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -29,6 +32,12 @@ class Plan:
     def epsilon_after(self, steps: int) -> float:
         rate = self.lot_size / self.examples
         return gs.privacy.epsilon_for_noise(self.noise, self.delta, steps, rate)
+
+    def stops(self) -> list[int]:
+        """The steps after which to measure. Epsilon grows as their root, so they go as squares."""
+        wanted = self.steps * self.lot_size // _IMAGES_PER_STOP
+        count = min(max(wanted, _FEWEST_STOPS), _MOST_STOPS)
+        return sorted({0, *(max(1, self.steps * n**2 // count**2) for n in range(1, count + 1))})
 
 
 def make_plan(settings: PrivateSettings, examples: int) -> Plan:

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_SIDE = 256
-MAX_BYTES = 2**32
+from gradstep.recipes.data.limits import MAX_BYTES, MAX_SIDE
+from gradstep.recipes.data.sources import Arrays, Split
 
 _UNSIGNED_BYTE = 0x08
 _CHUNK = 2**24
@@ -20,8 +20,17 @@ _CHUNK = 2**24
 _NAME = re.compile(r"(?!\.)(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.][a-z]+(\.gz)?", re.IGNORECASE)
 
 
-def read_data_set(path: Path) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """The images and labels in a folder, or those that belong to one file of images."""
+def holds_images(folder: Path) -> bool:
+    return bool(_list(folder)["images"])
+
+
+def find(path: Path) -> Split:
+    """The data set in a folder, or the one that a file of images belongs to."""
+    test_set = _find_test_set(path)
+    return _read_pair(path), lambda: _read_pair(test_set) if test_set else None
+
+
+def _read_pair(path: Path) -> Arrays:
     images_file, labels_file = _find_pair(path)
     images, labels = _read(images_file, dimensions=3), _read(labels_file, dimensions=1)
     if len(images) != len(labels):
@@ -29,10 +38,10 @@ def read_data_set(path: Path) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
             f"{images_file} holds {len(images)} images, but {labels_file.name} "
             f"holds {len(labels)} labels"
         )
-    return images, labels
+    return Arrays(images_file, images[:, None], labels)
 
 
-def find_test_set(path: Path) -> Path | None:
+def _find_test_set(path: Path) -> Path | None:
     """The images named like those at `path`, but with t10k or test in place of train."""
     training, _ = _find_pair(path)
     images = _list(training.parent)["images"]
@@ -51,8 +60,6 @@ def _list(folder: Path) -> dict[str, dict[str, Path]]:
 
 
 def _find_pair(path: Path) -> tuple[Path, Path]:
-    if not path.exists():
-        raise ValueError(f"{path} does not exist")
     files = _list(path if path.is_dir() else path.parent)
     if path.is_dir():
         prefix = _training_set(path, files["images"])
@@ -60,7 +67,9 @@ def _find_pair(path: Path) -> tuple[Path, Path]:
     elif (match := _NAME.fullmatch(path.name)) and match[2].lower() == "images":
         prefix, images = match[1].lower(), path
     else:
-        raise ValueError(f"{path} is neither a folder nor named like train-images-idx3-ubyte")
+        raise ValueError(
+            f"{path} is neither a folder nor named like train-images-idx3-ubyte or data.npz"
+        )
     if prefix not in files["labels"]:
         raise ValueError(f"{images} has no *labels-idx1-ubyte file of the same prefix beside it")
     return images, files["labels"][prefix]
@@ -68,8 +77,6 @@ def _find_pair(path: Path) -> tuple[Path, Path]:
 
 def _training_set(folder: Path, images: dict[str, Path]) -> str:
     prefixes = [prefix for prefix in images if "train" in prefix] or list(images)
-    if not prefixes:
-        raise ValueError(f"{folder} holds no IDX file named like train-images-idx3-ubyte[.gz]")
     if len(prefixes) > 1:
         names = ", ".join(images[prefix].name for prefix in prefixes)
         raise ValueError(f"{folder} holds several data sets; pass one of these files: {names}")

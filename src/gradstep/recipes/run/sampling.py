@@ -1,0 +1,49 @@
+"""Draws from a run's checkpoint. It needs no data, and the run may still be training."""
+
+from pathlib import Path
+
+import torch
+
+from gradstep.recipes import filenames, pictures, tasks
+from gradstep.recipes.data import Layout
+from gradstep.recipes.run import atomic
+from gradstep.recipes.run.checkpoint import Checkpoint
+from gradstep.recipes.settings import RECIPES, Request
+
+
+def sample(
+    run: Path, request: Request, out: Path | None = None, seed: int = 0, device: str = "cpu"
+) -> Path:
+    """Writes a grid to `out`, or else to the next of samples-1.png, ... in the run's folder."""
+    if out and out.suffix.lower() != ".png":
+        raise ValueError(f"{out} must end in .png")
+    if out and out.exists():
+        raise ValueError(f"{out} exists already: choose another --out")
+    saved = read(run)
+    rows = draw(saved, request, seed, device)
+    out = out or filenames.numbered(run, "samples", ".png")[1]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    atomic.write(out, pictures.grid(rows))
+    print(f"Wrote {out} from step {saved.history.step}")
+    return out
+
+
+def read(run: Path) -> Checkpoint:
+    if not (run / filenames.CHECKPOINT).is_file():
+        raise ValueError(f"{run} is not the folder of a run: it holds no {filenames.CHECKPOINT}")
+    return Checkpoint.load(run / filenames.CHECKPOINT)
+
+
+@torch.no_grad()
+def draw(
+    saved: Checkpoint, request: Request, seed: int = 0, device: str = "cpu"
+) -> list[pictures.Row]:
+    """From the Polyak average, where the recipe keeps one."""
+    recipe = saved.settings["recipe"]
+    task = tasks.for_recipe(recipe)
+    channels, height, width = saved.shape
+    layout = Layout((channels, height, width), saved.classes)
+    model = task.make_model(RECIPES[recipe].read(saved.settings), layout, tasks.open_device(device))
+    model.load_state_dict(saved.average or saved.model)
+    torch.manual_seed(seed)
+    return task.sample(model.eval(), layout, request)

@@ -1,0 +1,106 @@
+"""The private classifier. All that it shows or saves comes from noised weights and public facts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cache, cached_property
+from typing import Any
+
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import gradstep as gs
+from gradstep.recipes import data, filenames, pictures, private
+from gradstep.recipes.pictures import Row
+from gradstep.recipes.private_plan import Plan, make_plan
+from gradstep.recipes.rounding import round_up
+from gradstep.recipes.run.checkpoint import Figures, History
+from gradstep.recipes.run.team import Team
+from gradstep.recipes.settings import PrivateSettings, Request
+from gradstep.recipes.tasks.task import Task
+
+_epsilon_after = cache(Plan.epsilon_after)
+
+
+class PrivateTask(Task[PrivateSettings, nn.Module]):
+    seed = 0  # not the secret one: the first weights would give away its 32 bits to a search
+
+    def __init__(self, settings: PrivateSettings, team: Team) -> None:
+        super().__init__(settings, team)
+        plan = self.plan = make_plan(settings, len(self.images))
+        self.steps, self.stops = plan.steps, plan.stops()
+        budget = None if plan.epsilon is None else (plan.epsilon, plan.delta)
+        self.privacy = gs.Privacy(
+            plan.examples, plan.lot_size, plan.clip, plan.noise, seed=settings.seed, budget=budget
+        )
+        self._total = _epsilon_after(plan, plan.steps)
+
+    def read_data(self) -> data.Images:
+        images, self.held_out = data.load_with_held_out(self.settings.data, self.settings.size)
+        return images
+
+    @staticmethod
+    def build(settings: PrivateSettings, layout: data.Layout) -> nn.Module:
+        return private.make_model(layout.shape, len(layout.names))
+
+    def make_optimizers(
+        self, replicas: Any, summaries: gs.TensorBoard | None
+    ) -> dict[str, gs.Optimizer]:
+        """Without summaries, which would describe steps that no saved ledger holds yet."""
+        optimizer = private.make_optimizer(
+            self.model, self.privacy, self.plan.lr, replicas=replicas
+        )
+        return {"classifier": optimizer}
+
+    def step(self, number: int) -> Figures:
+        private.train_step(self.model, self.optimizers["classifier"], next(self._lots))
+        return {}
+
+    @cached_property
+    def _lots(self) -> Any:
+        """They go on from the ledger. Each worker gets its own part of each."""
+        dataset = TensorDataset(self.images.pixels, self.images.labels)
+        return self.privacy.lots(dataset, self.steps, private.BATCH_SIZE)
+
+    def evaluate(self) -> Figures:
+        return {
+            "accuracy": private.accuracy(self.model, self.held_out.pixels, self.held_out.labels),
+            "epsilon": self.privacy.epsilon(self.plan.delta),
+        }
+
+    def pictures(
+        self, curves: Mapping[str, Sequence[float]], evaluations: Mapping[int, Figures]
+    ) -> dict[str, bytes]:
+        curve = {found["epsilon"]: found["accuracy"] for found in evaluations.values()}
+        return {filenames.ACCURACY: pictures.accuracy(curve, self.plan.delta)}
+
+    @classmethod
+    def sample(cls, model: nn.Module, layout: data.Layout, request: Request) -> list[Row]:
+        raise ValueError("a private run is a classifier, so it has no images to draw")
+
+    def written(self) -> dict[str, Any]:
+        # A digest of the training images would confirm a guess at one of them.
+        public = {"fingerprint": data.fingerprint(self.held_out)}
+        return super().written() | asdict(self.plan) | public
+
+    def describe(self) -> str:
+        plan = self.plan
+        return (
+            f"Private classifier in {self.settings.precision} on {self.images.describe()}\n"
+            f"{plan.steps} steps, lot size {plan.lot_size}, clip {plan.clip}, lr {plan.lr}, noise "
+            f"{round_up(plan.noise)}: epsilon {round_up(self._total)} at delta {plan.delta}\n"
+            f"Accuracy is measured on {len(self.held_out):,} held-out images, "
+            "which are not protected"
+        )
+
+    def status(self, history: History) -> str:
+        # Accounting is slower than a step, so the bar shows the next stop's epsilon.
+        stop = min((stop for stop in self.stops if stop > history.step), default=self.steps)
+        bound = f"epsilon<={round_up(_epsilon_after(self.plan, stop))}"
+        latest = next(reversed(history.evaluations.values()), None)
+        return f"{bound}, accuracy={latest['accuracy']:.1%}" if latest else bound
+
+    def outcome(self, results: Figures) -> str:
+        return (
+            f"Held-out accuracy {results['accuracy']:.2%}, "
+            f"epsilon {round_up(results['epsilon'])}, delta {self.plan.delta}"
+        )
