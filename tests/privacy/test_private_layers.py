@@ -1,7 +1,9 @@
 """Each kind of layer and each use of a weight, against a loop over examples."""
 
 import math
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,7 @@ from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.utils.checkpoint import checkpoint
 
 import gradstep as gs
+from gradstep.privacy.correlation import correlate
 
 
 def squares(model, x):
@@ -191,6 +194,45 @@ def test_an_example_that_is_not_finite_counts_as_zero(name, fault):
     original = x.clone()
     check_against_loop(make(), squares, x, slow=name in SLOW, tolerance=1e-4)
     torch.testing.assert_close(x, original, equal_nan=True, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_convolutions_of_odd_shapes(seed):
+    draw = random.Random(seed)
+    rank, groups = draw.randint(1, 3), draw.choice([1, 1, 2, 3])
+    kernel, stride, dilation = ([draw.randint(1, 3) for _ in range(rank)] for _ in range(3))
+    padding = [draw.randint(0, 2) for _ in range(rank)]
+    channels = groups * draw.choice([1, 3, 8]), groups * draw.choice([1, 5, 16, 17, 33])
+    kind = getattr(nn, f"Conv{draw.choice(['', 'Transpose'])}{rank}d")
+    model = kind(*channels, kernel, stride, padding, dilation=dilation, groups=groups)
+    sides = [(k - 1) * d + draw.randint(5, 7) for k, d in zip(kernel, dilation, strict=True)]
+    x = torch.randn(4, *sides, channels[0]).movedim(-1, 1)
+    dtype = torch.float64 if seed % 5 == 0 else torch.float32  # which unfolds, as a GPU does
+    check_against_loop(model.to(dtype), squares, x.to(dtype), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        dict(taps=np.array([0, 3])),
+        dict(taps=np.array([-1, 0])),
+        dict(positions=np.arange(2)),
+        dict(images=torch.ones(1, 5)),
+        dict(rows=torch.ones(2, 1, 3).half()),
+    ],
+)
+def test_the_convolution_kernel_refuses_to_read_outside_its_inputs(fault):
+    sound = dict(rows=torch.ones(2, 1, 3), images=torch.arange(10.0).view(2, 5))
+    sound |= dict(taps=np.array([0, 2]), positions=np.arange(3))
+    assert correlate(**sound).tolist() == [[[3, 9]], [[18, 24]]]
+    with pytest.raises(ValueError, match="do not lie within"):
+        correlate(**sound | fault)
+
+
+def test_a_product_large_enough_for_onednn():
+    x = torch.randn(6, 24, 1201)
+    x[2] = math.nan
+    check_against_loop(stack(linear(1201, 499)), squares, x, tolerance=1e-4)
 
 
 def test_a_finite_loss_whose_gradient_is_not_counts_as_zero():

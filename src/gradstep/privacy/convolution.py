@@ -1,14 +1,18 @@
 """Example gradients of a convolution's weight, in any number of dimensions."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gradstep.kernels.element import wide
+from gradstep.privacy.correlation import Offsets, correlate
 from gradstep.privacy.terms import (
     CACHE,
     Summand,
@@ -36,12 +40,15 @@ class Patches(Term):
         self.count, self.shape = len(images), shape
         self.footprint = images[0].numel() + rows[0].numel()
         self._frames, self._positions = images.shape[1], math.prod(rows.shape[3:])
-        # With few channels, torch's grouped convolution is slower than copying the patches out.
-        self._unfolds = shape[1] < 16
+        # With few channels, torch's grouped convolution is slower than either of these ways.
+        self._correlates = shape[1] < 32 and images.is_cpu and images.dtype is not torch.float64
+        self._unfolds = shape[1] < 16 and not self._correlates
 
     def examples(self, start: int, stop: int) -> Tensor:
         images, rows = (wide(x[start:stop]).flatten(0, 1) for x in (self._images, self._rows))
-        if self._unfolds:
+        if self._correlates:
+            gradients = self._by_correlating(images, rows)
+        elif self._unfolds:
             gradients = self._by_unfolding(images, rows)
         else:  # as one image, whose groups of channels are the examples
             images, rows = images.flatten(0, 1)[None], rows.flatten(0, 1)[None]
@@ -55,6 +62,10 @@ class Patches(Term):
             math.prod(self.shape), patches // 2 if self._unfolds else self.footprint // 4
         )
 
+    def is_kept(self) -> bool:
+        """A sum over few positions is made again faster than it is stored and read back."""
+        return self._frames * self._positions > 32 and super().is_kept()
+
     def measure(self) -> tuple[Tensor, Summand]:
         pixels, positions = math.prod(self._images.shape[3:]), self._positions
         channels, taps = self.shape[1], math.prod(self.shape[2:])
@@ -62,7 +73,9 @@ class Patches(Term):
         by_shifts = pixels**2 * (channels + 64) + 16 * positions**2 * taps
         by_patches = positions * (positions + 32) * channels * taps
         gram = min(by_shifts, by_patches) + positions**2 * self.shape[0]
-        written_out = 64 * math.prod(self.shape) * (1 if self.is_kept() else 4)
+        # Gradients that are kept spare the sum its own product, so theirs comes free.
+        per_element = 64 if self.is_kept() else 16 + positions // 2 if self._correlates else 256
+        written_out = per_element * math.prod(self.shape)
         if self._frames > 1 or self._geometry.groups > 1 or gram > written_out:
             return super().measure()
         patch_gram, held = self._gram_by_patches, positions * channels * taps
@@ -86,14 +99,26 @@ class Patches(Term):
             *(False, [0] * len(stride), copies * groups, (False, True, False)),
         )[1]
 
+    def _padded(self, images: Tensor) -> Tensor:
+        sides = [side for side in reversed(self._geometry.padding) for _ in range(2)]
+        return F.pad(images, sides) if any(sides) else images
+
     def _patches(self, images: Tensor) -> Tensor:
         """A view: images x channels x taps... x positions..."""
-        stride, padding, dilation, _ = self._geometry
-        if any(padding):
-            images = F.pad(images, [side for side in reversed(padding) for _ in range(2)])
+        stride, _, dilation, _ = self._geometry
+        images = self._padded(images)
         steps = map(math.prod, zip(images.stride()[2:] * 2, dilation + stride, strict=True))
         shape = *images.shape[:2], *self.shape[2:], *self._rows.shape[3:]
         return images.as_strided(shape, (*images.stride()[:2], *steps))
+
+    def _by_correlating(self, images: Tensor, rows: Tensor) -> Tensor:
+        stride, _, dilation, groups = self._geometry
+        images, blocks = self._padded(images).contiguous(), len(images) * groups
+        steps = [math.prod(images.shape[dim + 1 :]) for dim in range(1, images.dim())]
+        taps = _offsets(self.shape[1:], (1, *dilation), steps)
+        positions = _offsets(rows.shape[2:], stride, steps[1:])
+        rows = rows.reshape(blocks, -1, self._positions)
+        return correlate(rows, images.view(blocks, -1), taps, positions)
 
     def _by_unfolding(self, images: Tensor, rows: Tensor) -> Tensor:
         blocks = len(images) * self._geometry.groups, -1, self._positions
@@ -131,6 +156,12 @@ class Patches(Term):
                 sources.append(slice(first * step + shift, end * step + shift, step))
             total[(*targets, *targets)].add_(pixels[(*sources, *sources)])
         return total.view(self._positions, self._positions, -1).permute(2, 0, 1)
+
+
+def _offsets(sizes: Sequence[int], gaps: Sequence[int], steps: Sequence[int]) -> Offsets:
+    """Of the points of a grid, in an image whose dimensions are `steps` elements apart."""
+    axes = (np.arange(n) * gap * step for n, gap, step in zip(sizes, gaps, steps, strict=True))
+    return np.ravel(reduce(np.add.outer, axes))
 
 
 def _gram(images: Tensor) -> Tensor:

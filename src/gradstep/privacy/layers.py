@@ -34,6 +34,8 @@ class Site:
     def by_example(self, x: Tensor) -> Tensor:
         """Puts a dimension of examples before those of a tensor that is laid out as the output."""
         dim, outer, inner = self.layout
+        if dim == 0 and outer == 1:  # the usual layout, in one call for three
+            return x.view(self.examples, inner, *x.shape[1:])
         parts: Tensor = x.unflatten(dim, (outer, self.examples, inner)).movedim(dim + 1, 0)
         return parts.flatten(dim + 1, dim + 2)
 

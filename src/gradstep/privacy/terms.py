@@ -12,6 +12,9 @@ from gradstep.kernels.element import wide
 
 CACHE = 2**19  # elements that a chunk of examples may take up
 _KEEP = 4  # example gradients are kept if at most so many times larger than what they replace
+_HAS_WIDE_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def finite(x: Tensor, dirty: bool) -> Tensor:
@@ -132,7 +135,20 @@ class Outer(Term):
             left = left * factors[:, None, None]
         else:
             right = right * factors[:, None, None]
-        total.view(self.shape).addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+        _add_product(total.view(self.shape), left.flatten(0, 1), right.flatten(0, 1))
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds left.T @ right. On AMD's CPUs, oneDNN is twice as fast as the BLAS behind `addmm`."""
+    # It must pay for copies of the operands, a pass over the result, and compiling for a new shape.
+    pays = min(*left.shape, right.shape[1]) >= 64 and len(left) * total.numel() >= 2**25
+    if not (pays and _HAS_WIDE_ONEDNN and total.is_cpu and total.dtype is torch.float32):
+        total.addmm_(left.T, right)
+        return
+    # It cannot add in place, so blocks bound the memory.
+    size, right = max(CACHE // total.shape[1], 128), right.to_mkldnn()
+    for block, part in zip(total.split(size), left.split(size, 1), strict=True):
+        block.add_(torch.mkldnn_linear_backward_weights(part.to_mkldnn(), right, block, False)[0])
 
 
 def norms_from_grams(a: Tensor, b: Tensor) -> Tensor:
