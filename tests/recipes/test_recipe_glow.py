@@ -100,10 +100,18 @@ def test_initialisation_standardises_every_actnorm():
     ],
 )
 def test_rules_by_name_share_their_decay_with_the_average(name, kind, scale_beta2):
-    optimizer = glow.make_optimizer(random_flow((1, 4, 4)), 50, name, polyak_epochs=2)
+    optimizer = glow.make_optimizer(random_flow((1, 4, 4)), 500, name, polyak_epochs=2)
     (group,) = optimizer.param_groups
     assert (type(optimizer), group.get("scale_beta2")) == (kind, scale_beta2)
-    assert group["betas"][1] == optimizer.average(10**6) == 0.99
+    assert group["betas"][1] == optimizer.average(10**6) == 0.999
+
+
+def test_on_a_small_data_set_a_gradient_that_dies_moves_its_weight_little():
+    model = random_flow((1, 4, 4))
+    optimizer, before = glow.make_optimizer(model, updates_per_epoch=3), model.top_prior.clone()
+    for step in range(100):
+        optimizer.minimize(model.top_prior.sum() * (step == 0))
+    assert 0 < (model.top_prior - before).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("code_loss_scale", [0, 3])

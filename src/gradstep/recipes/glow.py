@@ -26,6 +26,8 @@ from gradstep.recipes import flows
 from gradstep.recipes.layers import Linear, Shape, halvings, padding, smallest_grid
 
 WARMUP = 100  # updates
+# In updates. A second moment that forgets faster than the first lets a step grow without bound.
+SHORTEST_MEMORY = 100
 
 # Under the names that Glow gives them.
 RULES: dict[str, Callable[..., gs.Optimizer]] = {
@@ -156,7 +158,7 @@ def make_optimizer(
 
     The average's is warmed up, or a run of a few epochs would be judged by its first weights.
     """
-    decay = 1 - 1 / max(1, updates_per_epoch * polyak_epochs)
+    decay = 1 - 1 / max(SHORTEST_MEMORY, updates_per_epoch * polyak_epochs)
     return RULES[rule](
         model,
         lr=gs.schedules.warmup(lr, WARMUP),

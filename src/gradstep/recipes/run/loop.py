@@ -1,7 +1,7 @@
 """A run from start to finish, the same for every recipe.
 
-Nothing is shown or written of any weights until a checkpoint holds them, losses and their
-summaries aside. A private run has none of those, so its ledger never falls behind what it told.
+A step's own figures are shown at once. Evaluations and pictures wait until a checkpoint holds the
+weights that they came from. A private run has only these, so its saved ledger covers all it tells.
 """
 
 import time
@@ -47,7 +47,7 @@ def train(settings: Settings, out: Path | None = None, team: Team | None = None)
 
 
 class Run:
-    """Every worker calls the public methods but `finish`, which is the leader's like the rest."""
+    """Every worker builds one, and calls `start` and `iterate`. Only the leader touches files."""
 
     def __init__(
         self, task: tasks.Task[Any, Any], team: Team, out: Path | None, resources: ExitStack
