@@ -270,6 +270,11 @@ def test_positions_that_all_examples_share(length, shape):
     check_against_loop(model, squares, torch.randint(7, (6, length)))
 
 
+def test_sparse_features():
+    model, x = stack(linear(), linear()), torch.randn(6, 5).relu()
+    check_against_loop(model, lambda m, x: squares(m, x.to_sparse()), x)
+
+
 def test_an_l2_term():
     def losses_of(model, x):
         return squares(model, x) + 0.1 * sum(p.square().sum() for p in model.parameters())

@@ -67,7 +67,7 @@ def clip_examples(
             unmeasured[target] = term
         else:
             found, summands[target] = term.measure()
-            norms[row[target]] += found.to(norms.device)
+            norms[row[target]].add_(found.to(norms.device))
 
     def factors_of(norms: Tensor) -> Tensor:
         """By tensor and example. An example that is not finite anywhere gets 0 everywhere."""

@@ -77,6 +77,10 @@ class Patches(Term):
         per_element = 64 if self.is_kept() else 16 + positions // 2 if self._correlates else 256
         written_out = per_element * math.prod(self.shape)
         if self._frames > 1 or self._geometry.groups > 1 or gram > written_out:
+            if self._correlates and self._frames == 1 and not self.is_kept():
+                images, rows = (wide(x[:, 0]) for x in (self._images, self._rows))
+                squares = self._by_correlating(images, rows, only_squares=True)
+                return squares.view(self.count, -1).sum(1).sqrt(), self
             return super().measure()
         patch_gram, held = self._gram_by_patches, positions * channels * taps
         if by_shifts < by_patches:
@@ -111,14 +115,14 @@ class Patches(Term):
         shape = *images.shape[:2], *self.shape[2:], *self._rows.shape[3:]
         return images.as_strided(shape, (*images.stride()[:2], *steps))
 
-    def _by_correlating(self, images: Tensor, rows: Tensor) -> Tensor:
+    def _by_correlating(self, images: Tensor, rows: Tensor, only_squares: bool = False) -> Tensor:
         stride, _, dilation, groups = self._geometry
         images, blocks = self._padded(images).contiguous(), len(images) * groups
         steps = [math.prod(images.shape[dim + 1 :]) for dim in range(1, images.dim())]
         taps = _offsets(self.shape[1:], (1, *dilation), steps)
         positions = _offsets(rows.shape[2:], stride, steps[1:])
         rows = rows.reshape(blocks, -1, self._positions)
-        return correlate(rows, images.view(blocks, -1), taps, positions)
+        return correlate(rows, images.view(blocks, -1), taps, positions, only_squares)
 
     def _by_unfolding(self, images: Tensor, rows: Tensor) -> Tensor:
         blocks = len(images) * self._geometry.groups, -1, self._positions

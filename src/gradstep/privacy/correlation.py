@@ -5,6 +5,7 @@ product. Here a patch is a table of offsets, so one loop serves any rank, stride
 """
 
 import ctypes
+import math
 from functools import cache
 from typing import Any
 
@@ -26,15 +27,20 @@ FILTERS, TAPS = 16, 8
 _GRAIN = 2**20  # the least work, in multiplications, that pays for waking another thread
 
 _JOB = np.dtype(
-    [(name, np.int64) for name in ("rows", "images", "result", "taps", "positions")]
+    [(name, np.int64) for name in ("rows", "images", "taps", "positions", "result", "only_squares")]
     + [(name, np.int64) for name in ("filters", "pixels", "tap_count", "position_count")]
 )
 
 Offsets = NDArray[np.int64]
 
 
-def correlate(rows: Tensor, images: Tensor, taps: Offsets, positions: Offsets) -> Tensor:
-    """result[i, f, t] = the sum over p of rows[i, f, p] * images[i, taps[t] + positions[p]]."""
+def correlate(
+    rows: Tensor, images: Tensor, taps: Offsets, positions: Offsets, only_squares: bool = False
+) -> Tensor:
+    """result[i, f, t] = the sum over p of rows[i, f, p] * images[i, taps[t] + positions[p]].
+
+    With `only_squares`, each result[i] stays in the cache and gives way to its sum of squares.
+    """
     (count, filters, length), pixels = rows.shape, images.shape[1]
     if (
         not all(x.is_cpu and x.dtype is torch.float32 for x in (rows, images))
@@ -46,38 +52,52 @@ def correlate(rows: Tensor, images: Tensor, taps: Offsets, positions: Offsets) -
     # Whole tiles need no edge cases. The spare taps read offset 0, and are cut off.
     padded = np.zeros(len(taps) + -len(taps) % TAPS, np.int64)
     padded[: len(taps)] = taps
-    result = rows.new_empty(count, filters + -filters % FILTERS, len(padded))
-    arrays = [x.contiguous().numpy() for x in (rows, images, result)]
-    arrays += [padded, positions.astype(np.int64)]
-    job = np.array([(*(x.ctypes.data for x in arrays), filters, pixels, len(padded), length)], _JOB)
-    bounds = 0, count, 1 + _GRAIN // (1 + filters * len(padded) * length)
+    result = rows.new_empty((count,) if only_squares else (count, filters, len(taps)))
+    arrays = [x.contiguous().numpy() for x in (rows, images)]
+    arrays += [padded, positions.astype(np.int64), result.numpy()]
+    sizes = filters, pixels, len(taps), length
+    job = np.array([(*(x.ctypes.data for x in arrays), only_squares, *sizes)], _JOB)
+    bounds = 0, count, 1 + _GRAIN // (1 + math.prod(rows.shape[1:]) * len(taps))
     addresses = _kernel().address, job.ctypes.data
     _parallel_for(*map(ctypes.c_int64, bounds), *map(ctypes.c_void_p, addresses))
-    return result[:, :filters, : len(taps)]
+    return result
 
 
 @cache
 def _kernel() -> Any:
-    return cached(cfunc, _correlate, types.void(types.int64, types.int64, types.voidptr))
+    signature = types.void(types.int64, types.int64, types.voidptr)
+    return cached(cfunc, _correlate, signature, fastmath={"reassoc", "contract"})
 
 
 def _correlate(begin: int, end: int, context: Any) -> None:
     job = carray(context, 1, _JOB)[0]
-    length, height = job.position_count, job.filters + -job.filters % FILTERS
+    length, size = job.position_count, job.tap_count
+    width = size + -size % TAPS
     rows = carray(pointer(job.rows), (end, job.filters, length), np.float32)
     images = carray(pointer(job.images), (end, job.pixels), np.float32)
-    result = carray(pointer(job.result), (end, height, job.tap_count), np.float32)
-    taps = carray(pointer(job.taps), job.tap_count, np.int64)
+    taps = carray(pointer(job.taps), width, np.int64)
     positions = carray(pointer(job.positions), length, np.int64)
-    vectors = np.zeros((length, FILTERS), np.float32)
+    squares = carray(pointer(job.result), end, np.float32)
+    result = carray(pointer(job.result), (end, job.filters, size), np.float32)
+    vectors, tiles = np.zeros((length, FILTERS), np.float32), np.empty((FILTERS, width), np.float32)
     for i in range(begin, end):
+        total = np.float32(0)
         for first in range(0, job.filters, FILTERS):
-            for lane in range(min(FILTERS, job.filters - first)):
+            lanes = min(FILTERS, job.filters - first)
+            for lane in range(lanes):
                 for p in range(length):
                     vectors[p, lane] = rows[i, first + lane, p]
-            for tap in range(0, job.tap_count, TAPS):
-                tile = result[i, first, tap:]
-                _fill_tile(tile, job.tap_count, vectors, images[i], taps[tap:], positions)
+            for tap in range(0, width, TAPS):
+                _fill_tile(tiles[0, tap:], width, vectors, images[i], taps[tap:], positions)
+            for lane in range(lanes):
+                if job.only_squares:
+                    for tap in range(size):
+                        total += tiles[lane, tap] * tiles[lane, tap]
+                else:
+                    for tap in range(size):
+                        result[i, first + lane, tap] = tiles[lane, tap]
+        if job.only_squares:
+            squares[i] = total
 
 
 @intrinsic

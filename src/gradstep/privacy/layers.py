@@ -81,7 +81,7 @@ def linear(site: Site) -> Maker | None:
         return site.summed if site.is_broadcast else None
     if site.index != 1 + has_bias:
         return None
-    x = (node._saved_mat1 if has_bias else node._saved_self).detach()
+    x = (node._saved_mat1 if has_bias else node._saved_self).detach().to_dense()
     return lambda g: Outer(site.rows(x, site.shape[0]), site.rows(g, site.shape[1]))
 
 
