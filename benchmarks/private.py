@@ -8,6 +8,7 @@ import argparse
 import copy
 import logging
 import statistics
+import timeit
 import warnings
 
 import torch
@@ -74,6 +75,14 @@ def peak_bytes(make, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> int:
     return peak
 
 
+def finalists(contestants: dict[str, Contestant]) -> dict[str, Contestant]:
+    """Without those of Opacus's modes that at their best take twice as long as another."""
+    modes = contestants.keys() - {"plain", "ours"}
+    heat = {mode: min(timeit.repeat(contestants[mode].run, number=1, repeat=3)) for mode in modes}
+    beaten = {mode for mode in modes if heat[mode] > 2 * min(heat.values())}
+    return {name: each for name, each in contestants.items() if name not in beaten}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--other", action="store_true", help="models that nothing was tuned on")
@@ -105,7 +114,7 @@ def main() -> None:
                 contestants[mode] = contestant
             except (RuntimeError, NotImplementedError, ValueError) as error:
                 print(f"Opacus's mode {mode} cannot run {name}: {error!s:.100}")
-        times = race(contestants, arguments.seconds)
+        times = race(finalists(contestants), arguments.seconds)
         limit, own = times.pop("plain"), times.pop("ours")
         best = min(times, key=times.get)
         ratios.append(times[best] / own)
