@@ -1,7 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
+
+import gradstep as gs
 
 # Triton reads this when it is imported.
 HAS_GPU = torch.cuda.is_available()
@@ -29,3 +32,15 @@ def backend(request):
         return
     with torch.device("cuda"):
         yield "triton"
+
+
+@pytest.fixture(scope="module")
+def ray():
+    """The `ray` module, started on loopback. Its workers can import the tests' modules."""
+    tests = Path(__file__).parent
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "PYTHONPATH", os.pathsep.join(map(str, (tests, tests / "replicas"))), os.pathsep
+        )
+        with gs.local_ray(num_cpus=1, object_store_memory=2**28) as module:
+            yield module

@@ -1,71 +1,102 @@
-"""Runs a function on several Gloo ranks, on loopback and under a time limit."""
+"""Runs functions on several Gloo ranks, on loopback and under a time limit."""
 
+import io
 import multiprocessing
 import os
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 
-def run(function: Callable[..., Any], *args: Any, ranks: int = 2, limit: float = 300) -> list[Any]:
-    """Each rank's `function(*args)`, called in a fresh process that has joined the group.
+def run(function, *args, ranks=2, limit=300):
+    """Each rank's `function(*args)`, called in a fresh process that has joined the group."""
+    with Group(ranks, limit) as group:
+        return group.run(function, *args)
 
-    `function` stands at the top of a module, and returns tensors and plain values. If a rank
-    fails or `limit` seconds pass, all are ended and this raises.
-    """
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        processes = [
-            context.Process(target=_main, args=(function, args, rank, ranks, folder, limit))
-            for rank in range(ranks)
-        ]
-        deadline, running = time.monotonic() + limit, {}
+
+class Group:
+    """Ranks that stay for one function after another, since starting them takes seconds."""
+
+    def __init__(self, size, limit=300):
+        context = multiprocessing.get_context("spawn")
+        self._folder, self._limit = tempfile.TemporaryDirectory(), limit
+        self.processes, self._pipes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            arguments = theirs, rank, size, Path(self._folder.name), limit
+            self.processes.append(context.Process(target=_serve, args=arguments))
+            self.processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def run(self, function, *args, may_die=()):
+        """`function` stands at the top of a module, and returns tensors and plain values.
+
+        If a rank fails or the limit passes, all are ended and this raises.
+        """
+        deadline, results = time.monotonic() + self._limit, {}
         try:
-            for process in processes:
-                process.start()
-                running[process.sentinel] = process
-            while running:
-                ended = wait(list(running), max(0, deadline - time.monotonic()))
-                if not ended:
-                    raise TimeoutError(f"the ranks did not finish in {limit} s")
-                for process in map(running.pop, ended):
-                    process.join()
-                    if process.exitcode:
-                        errors = (path.read_text() for path in sorted(folder.glob("*.error")))
-                        raise RuntimeError(f"exit code {process.exitcode}\n{''.join(errors)}")
-        finally:
-            for process in running.values():
-                process.kill()
-                process.join()
-        return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(ranks)]
+            for pipe in self._pipes:
+                pipe.send((function, args))
+            while waiting := [p for rank, p in enumerate(self._pipes) if rank not in results]:
+                if not (ready := wait(waiting, max(0, deadline - time.monotonic()))):
+                    raise TimeoutError(f"the ranks did not finish in {self._limit} s")
+                for rank in map(self._pipes.index, ready):
+                    results[rank] = self._receive(rank, rank in may_die)
+        except BaseException:
+            self.close()
+            raise
+        return [results[rank] for rank in sorted(results)]
+
+    def close(self):
+        # Tearing down a group that wrappers still hold can hang or abort.
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes = []
+        self._folder.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+    def _receive(self, rank, may_die):
+        try:
+            error, result = self._pipes[rank].recv()
+        except (EOFError, ConnectionError):
+            if may_die:
+                return None
+            error = "its process ended"
+        if error:
+            raise RuntimeError(f"rank {rank}: {error}")
+        return torch.load(io.BytesIO(result), weights_only=True)
 
 
-def _main(
-    function: Callable[..., Any], args: Any, rank: int, ranks: int, folder: Path, limit: float
-) -> None:
+def _serve(pipe, rank, size, folder, limit):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    try:
-        dist.init_process_group(
-            "gloo",
-            init_method=(folder / "rendezvous").as_uri(),
-            rank=rank,
-            world_size=ranks,
-            timeout=timedelta(seconds=limit),
-        )
-        torch.save(function(*args), folder / f"{rank}.pt")
-        dist.barrier()
-    except BaseException:
-        (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
-        os._exit(1)
-    # Tearing down a group that wrappers still hold can hang or abort.
-    os._exit(0)
+    dist.init_process_group(
+        "gloo",
+        init_method=(folder / "rendezvous").as_uri(),
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=limit),
+    )
+    while True:
+        try:
+            function, args = pipe.recv()
+            torch.save(function(*args), result := io.BytesIO())
+        except EOFError:
+            os._exit(0)
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
+        else:
+            pipe.send((None, result.getvalue()))

@@ -3,6 +3,7 @@
 from gradstep import ops, privacy, schedules
 from gradstep.optimizer import Optimizer, minimize
 from gradstep.privacy import Privacy
+from gradstep.replicas import AllReduce, ParameterServer, Towers, all_mean, all_sum, local_ray
 from gradstep.report import Report, TensorReport
 from gradstep.rules import optimizer
 from gradstep.rules.adagrad import Adagrad
@@ -23,12 +24,14 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "AllReduce",
     "DynamicScale",
     "GlowAdam2",
     "GlowAdamax",
     "Lion",
     "MaxProp",
     "Optimizer",
+    "ParameterServer",
     "Privacy",
     "RMSprop",
     "Report",
@@ -37,7 +40,11 @@ __all__ = [
     "TFRMSprop",
     "TensorBoard",
     "TensorReport",
+    "Towers",
+    "all_mean",
+    "all_sum",
     "hold_statistics",
+    "local_ray",
     "minimize",
     "ops",
     "optimizer",

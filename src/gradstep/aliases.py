@@ -8,4 +8,6 @@ from torch import Tensor
 Group = dict[str, Any]  # one of `param_groups`
 Schedule = Callable[[int], float]  # of the number of updates applied so far
 Rate = float | Tensor | Schedule
-Loss = Tensor | Callable[[], Tensor] | Sequence[Tensor]
+Losses = Tensor | Sequence[Tensor | None]  # a list has one for each tower
+Loss = Losses | Callable[[], Losses]
+Weight = float | Sequence[float]

@@ -16,15 +16,20 @@ _requires_grad = attrgetter("requires_grad")
 
 
 def evaluate(loss: Any) -> Any:
-    """The loss that `minimize` was given, in whichever form."""
+    """The loss that `minimize` was given, or that its function returns."""
     if callable(loss):
         with torch.enable_grad():
-            loss = loss()
-    if isinstance(loss, list | tuple):
-        if len(loss) != 1:
-            raise ValueError(f"got a list of {len(loss)} losses for one model: add them up")
-        (loss,) = loss
+            return loss()
     return loss
+
+
+def only_loss(loss: Any) -> Any:
+    """Without towers, a list of losses has one."""
+    if not isinstance(loss, list | tuple):
+        return loss
+    if len(loss) != 1:
+        raise ValueError(f"got a list of {len(loss)} losses for one model: add them up")
+    return loss[0]
 
 
 def check_loss(loss: Any) -> Tensor:
@@ -45,14 +50,16 @@ def scaled(x: Tensor, scale: float | None) -> Tensor:
         return wide(x) * scale
 
 
-def differentiate(loss: Tensor, roster: Roster, retain_graph: bool) -> list[Tensor | None]:
+def differentiate(
+    loss: Tensor, parameters: list[Tensor], retain_graph: bool, roster: Roster
+) -> list[Tensor | None]:
     """The gradient of each parameter, or None where it is frozen or not reached."""
-    trainable = list(map(_requires_grad, roster.parameters))
-    if any(map(issubclass, set(map(type, roster.parameters)), repeat(UninitializedParameter))):
-        trainable = [p.requires_grad and not is_lazy(p) for p in roster.parameters]
+    trainable = list(map(_requires_grad, parameters))
+    if any(map(issubclass, set(map(type, parameters)), repeat(UninitializedParameter))):
+        trainable = [p.requires_grad and not is_lazy(p) for p in parameters]
     found: Sequence[Tensor | None] = ()
     if loss.requires_grad and any(trainable):
-        inputs = tuple(compress(roster.parameters, trainable))
+        inputs = tuple(compress(parameters, trainable))
         found = torch.autograd.grad(loss, inputs, retain_graph=retain_graph, allow_unused=True)
     if all(gradient is None for gradient in found):
         refuse_unreached(roster)

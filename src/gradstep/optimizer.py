@@ -1,7 +1,7 @@
 """The step, in its one order:
 
-backward -> accumulate -> pass 1: unscale, measure, check
-                       -> pass 2: clip, rule, master, cast, average -> report
+backward -> [clip each example] -> accumulate -> [add noise] -> [reduce over replicas]
+         -> pass 1: unscale, measure, check -> pass 2: clip, rule, master, cast, average -> report
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from gradstep import autograd, averaging, checkpoint, graph, interop, wrappers
-from gradstep.aliases import Group, Loss, Schedule
+from gradstep import autograd, averaging, checkpoint, graph, interop, players, wrappers
+from gradstep.aliases import Group, Loss, Losses, Schedule, Weight
 from gradstep.gradients import Gradients
 from gradstep.kernels import backends
 from gradstep.kernels.element import Rule
-from gradstep.kernels.table import Table
 from gradstep.progress import Progress
 from gradstep.ranges import Range
+from gradstep.replica import Replica, Replicas
 from gradstep.report import Report
 from gradstep.roster import Roster
 from gradstep.running_statistics import StatisticsGuard
 from gradstep.scaling import LossScale, Scaler
 from gradstep.selection import as_groups, unpack
 from gradstep.settings import Reading, Settings
-from gradstep.source import Plugin, Source
-from gradstep.state import Entries, State, register
+from gradstep.source import Overlap, Plugin
+from gradstep.state import Entries, State
 from gradstep.summaries import TensorBoard
 
 
@@ -44,6 +44,7 @@ class Optimizer(torch.optim.Optimizer):
         average: The decay of the Polyak average, or a function of the number of updates.
         summaries: A `gs.TensorBoard`.
         privacy: A `gs.Privacy`. Then `backward` takes one loss for each example.
+        replicas: A `gs.AllReduce`, `gs.Towers` or `gs.ParameterServer`.
         backend: "auto", "numba", "triton" or "eager".
         max_skips: So many skipped steps in a row raise.
         foreach, fused, capturable: Accepted for torch's sake, and without effect.
@@ -62,6 +63,7 @@ class Optimizer(torch.optim.Optimizer):
         average: float | Schedule | None = None,
         summaries: TensorBoard | None = None,
         privacy: Plugin | None = None,
+        replicas: Replicas | None = None,
         backend: str = "auto",
         max_skips: int = 100,
         foreach: bool | None = None,
@@ -77,28 +79,38 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"summaries must be a gs.TensorBoard or None, not {summaries!r}")
         if privacy is not None and not isinstance(privacy, Plugin):
             raise TypeError(f"privacy must be a gs.Privacy or None, not {privacy!r}")
+        if replicas is not None and not isinstance(replicas, Replicas):
+            raise TypeError(
+                f"replicas takes a gs.AllReduce, gs.Towers or gs.ParameterServer, not {replicas!r}"
+            )
         self.clip_norm, self.average = clip_norm, average
         self._rule = Rule.read(type(self).rule, defaults)
         self._backend = backend
         self._roster = Roster()
-        self._settings = Settings(self._rule, self.ranges)
+        replica = self._replica = replicas.replica(self) if replicas else Replica()
+        self._settings = Settings(self._rule, self.ranges, replica.count)
         self._scaler = Scaler(loss_scale, private=privacy is not None)
-        self._source = (
-            privacy.source(self._roster) if privacy else Source(self._roster, self._scaler.explicit)
-        )
-        self._state = State(self._rule, backend)
+        if privacy is None:
+            self._source = replica.source(self._roster, self._scaler.explicit)
+        else:
+            replica.check_private()
+            self._source = privacy.source(self._roster, self._scaler, replica.rank, replica.count)
+        self._state = State(self._rule, backend, replica)
         self._progress = Progress(max_skips)
         self._guard = StatisticsGuard(())
         self._unsettled: tuple[Report, list[float], float | None] | None = None
         self.report = Report((0, 0))
+        self._is_built = False
         super().__init__(as_groups(params), defaults)
         if not self._roster.parameters:
             raise ValueError("the optimizer got an empty selection of parameters")
         self._settings.read(self, 0)
+        self._meet_others()
         self._source.complete()
-        self._summaries = summaries
+        self._is_built = True
+        self._summaries = None if replica.rank else summaries
         self._prefix = summaries.new_prefix() if summaries else ""
-        register(self)
+        players.register(self)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -128,7 +140,9 @@ class Optimizer(torch.optim.Optimizer):
             self._allocate()
         else:
             self._guard.at_step()
-            self._update(self._settings.read(self, self._progress.updates), self._source.take())
+            reading = self._settings.read(self, self._progress.updates)
+            self._update(reading, self._replica.reduce(self._source, reading))
+            self._replica.publish()
         return loss
 
     def _update(self, reading: Reading, found: Gradients | None) -> None:
@@ -139,10 +153,8 @@ class Optimizer(torch.optim.Optimizer):
             return
         unscale = found.unscale()
         try:
-            table = self._table(reading, present)
-            table.set_scalars(reading.scalars, unscale)
-            table.gradients.fill(self._state.local_gradients(found.tensors), present, found.lent)
-            self._state.count_step()
+            table = self._state.prepare(self._entries, roster, reading, present, counts[0] == 0)
+            self._state.feed(found, present, reading, unscale)
             measurement = table.measure()  # pass 1
         except BaseException:
             self._state.take_back(self._entries)
@@ -172,13 +184,13 @@ class Optimizer(torch.optim.Optimizer):
         self._unsettled = None
         if loss_scale is not None:
             self._scaler.adapt(applied)
+        self._progress.count(applied)
         if applied:
             self._state.confirm()
-            self._progress.count_update()
         else:
             self._state.take_back(self._entries)
             self._settings.unshow(earlier_rates)
-            self._progress.count_skip(report)
+            self._progress.check(report)
 
     def _begin(self, action: str) -> None:
         """What a step, a save and a load all do first."""
@@ -195,16 +207,17 @@ class Optimizer(torch.optim.Optimizer):
 
     @interop.untraced
     def backward(
-        self, loss: Tensor, weight: float = 1, count: bool = True, retain_graph: bool = False
+        self, loss: Losses, weight: Weight = 1, count: bool = True, retain_graph: bool = False
     ) -> None:
         """Differentiates `loss`, a mean over `weight` examples, for this optimizer alone.
 
         The next step uses sum(weight * gradient) / sum(weight). With `count=False` the loss is a
-        further term for examples that another call has counted.
+        further term for examples that another call has counted. Towers take a list of losses,
+        and may take one of weights.
         """
         self._source.keep(self._differentiate(loss, weight, count, retain_graph))
 
-    def minimize(self, loss: Loss, weight: float = 1) -> Report:
+    def minimize(self, loss: Loss, weight: Weight = 1) -> Report:
         """`backward`, then `step`. `loss` may be a function that returns it."""
         return minimize({self: loss}, weight)[self]
 
@@ -257,7 +270,8 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError("there is no average to swap in: pass average=0.999, for example")
         self._settle()
         self._roster.follow(self.param_groups)
-        return averaging.swapped(self._roster.parameters, self._entries if self.updates else {})
+        entries = self._replica.whole(self._entries, ["average"])
+        return averaging.swapped(self._roster.parameters, entries if self.updates else {})
 
     @property  # type: ignore[override]
     def state(self) -> Entries:
@@ -287,10 +301,17 @@ class Optimizer(torch.optim.Optimizer):
 
     # Their parts
 
-    def _differentiate(self, loss: Tensor, weight: float, count: bool, retain_graph: bool) -> Any:
+    def _differentiate(
+        self,
+        loss: Losses,
+        weight: Weight,
+        count: bool,
+        retain: bool,
+        overlap: Overlap | None = None,
+    ) -> Any:
         self._roster.follow(self.param_groups)
         wrappers.refuse_wrapped(self._roster.parameters, self._roster.names)
-        return self._source.differentiate(loss, weight, count, retain_graph, self._scale_for)
+        return self._source.differentiate(loss, weight, count, retain, self._scale_for, overlap)
 
     def _scale_for(self, outputs: list[Tensor]) -> float | None:
         holds_fp16 = graph.inspect_graph(outputs, find_fp16=self._scaler.automatic)
@@ -298,15 +319,11 @@ class Optimizer(torch.optim.Optimizer):
             self._settle()  # the last step may have moved the scale
         return self._scaler.for_graph(holds_fp16)
 
-    def _table(self, reading: Reading, present: list[bool]) -> Table:
-        if reading.averaged and self._progress.updates == 0:
-            self._state.restart_averages(self._entries)
-        return self._state.table(self._entries, self._roster, reading, present)
-
     def _allocate(self) -> None:
         """Answers a probe: creates every trainable parameter's state, and counts no update."""
         trainable = [parameter.requires_grad for parameter in self._roster.parameters]
-        self._table(self._settings.read_layouts(self), trainable)
+        reading = self._settings.read_layouts(self)
+        self._state.prepare(self._entries, self._roster, reading, trainable, self.updates == 0)
         self._state.confirm()
         self._source.probed = True
 
@@ -328,6 +345,16 @@ class Optimizer(torch.optim.Optimizer):
         self._settings.follow(self.param_groups)[-1].adopt_schedule()
         self._roster.follow(self.param_groups)
         self._guard = StatisticsGuard(self._roster.layers)
+        if self._is_built:
+            try:
+                self._meet_others()
+            except BaseException:
+                self.param_groups.pop()
+                raise
+
+    def _meet_others(self) -> None:
+        players.check_replicas(self)
+        self._replica.admit()
 
     def state_dict(self) -> dict[str, Any]:
         """Like torch's, it holds the live tensors: copy it to keep it past the next step."""
@@ -350,11 +377,11 @@ class Optimizer(torch.optim.Optimizer):
         del self.defaults["differentiable"]  # which torch adds
         if self._summaries is not None:
             self._prefix = self._summaries.new_prefix()
-        register(self)
+        players.register(self)
 
 
 @interop.untraced
-def minimize(losses: Mapping[Optimizer, Loss], weight: float = 1) -> dict[Optimizer, Report]:
+def minimize(losses: Mapping[Optimizer, Loss], weight: Weight = 1) -> dict[Optimizer, Report]:
     """Takes every player's gradient at today's weights, then steps them in the order given."""
     if not isinstance(losses, Mapping) or not all(isinstance(o, Optimizer) for o in losses):
         raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
@@ -362,17 +389,22 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: float = 1) -> dict[Optimi
     for optimizer in losses:
         optimizer._begin_step()
         optimizer._settings.read(optimizer, optimizer._progress.updates)
-    found, values = [], list(map(autograd.evaluate, losses.values()))
-    for optimizer in losses:
-        loss = values.pop(0)
-        found.append(optimizer._differentiate(loss, weight, True, retain_graph=bool(values)))
+    found: list[Any] = []
+    values = list(map(autograd.evaluate, losses.values()))
     opened = [optimizer._source for optimizer in losses if optimizer._source.is_empty()]
     try:
+        for optimizer in losses:
+            # Only the first player may send early: all ranks must finish its step before the next.
+            overlap = None if found else optimizer._replica.overlap
+            loss = values.pop(0)
+            found.append(optimizer._differentiate(loss, weight, True, bool(values), overlap))
         for optimizer in losses:
             optimizer._source.keep(found.pop(0))
         for optimizer in losses:
             optimizer.step()
     except BaseException:
+        for optimizer in losses:
+            optimizer._replica.abandon()
         for source in opened:  # or a second try would count these gradients twice
             source.let_go()
         raise

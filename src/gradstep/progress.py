@@ -13,14 +13,12 @@ class Progress:
         self.max_skips = check_count("max_skips", max_skips)
         self.updates = self.skips = self.skips_in_a_row = 0
 
-    def count_update(self) -> None:
-        self.updates += 1
-        self.skips_in_a_row = 0
+    def count(self, applied: bool) -> None:
+        self.updates, self.skips = self.updates + applied, self.skips + (not applied)
+        self.skips_in_a_row = 0 if applied else self.skips_in_a_row + 1
 
-    def count_skip(self, report: Report) -> None:
+    def check(self, report: Report) -> None:
         """Raises once so many steps in a row were skipped that training has plainly stopped."""
-        self.skips += 1
-        self.skips_in_a_row += 1
         if self.skips_in_a_row < self.max_skips:
             return
         names = [name for name, tensor in report.tensors.items() if not math.isfinite(tensor.norm)]

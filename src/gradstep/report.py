@@ -24,7 +24,7 @@ class Report:
     On a GPU, the first read of anything but `loss_scale` waits for the step to finish.
     """
 
-    __slots__ = ("_counts", "_loss_scale", "_measurement", "_rows", "_tensors", "_unscale")
+    __slots__ = ("_counts", "_measurement", "_rows", "_scale", "_stale", "_tensors", "_unscale")
 
     def __init__(
         self,
@@ -33,9 +33,10 @@ class Report:
         measurement: Measurement | None = None,
         unscale: float = 1.0,
         rows: tuple[Sequence[str], Sequence[int], Sequence[bool]] = ((), (), ()),
+        stale: bool = False,
     ) -> None:
         """`counts` are the updates and skips before the step; `rows`, names, sizes and presence."""
-        self._counts, self._loss_scale = counts, loss_scale
+        self._counts, self._scale, self._stale = counts, loss_scale, stale
         self._measurement, self._unscale, self._rows = measurement, unscale, rows
         self._tensors: dict[str, TensorReport] | None = None
 
@@ -43,6 +44,11 @@ class Report:
     def applied(self) -> bool:
         """False if the step was skipped, or found no gradient."""
         return self._measurement is not None and math.isfinite(self._measurement.read_norm())
+
+    @property
+    def stale(self) -> bool:
+        """Whether a parameter server dropped the gradient, because it came too late."""
+        return self._stale
 
     @property
     def updates(self) -> int:
@@ -62,7 +68,7 @@ class Report:
     @property
     def loss_scale(self) -> float:
         """The scale under which the gradients were taken; 1 if there was none."""
-        return self._loss_scale
+        return self._scale
 
     @property
     def tensors(self) -> dict[str, TensorReport]:
@@ -80,5 +86,5 @@ class Report:
         return self._tensors
 
     def __repr__(self) -> str:
-        names = "applied", "updates", "skips", "grad_norm", "loss_scale"
+        names = "applied", "updates", "skips", "grad_norm", "loss_scale", *["stale"] * self._stale
         return f"Report({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"

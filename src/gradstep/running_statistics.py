@@ -114,8 +114,19 @@ class StatisticsGuard:
             self._protect()
         self._stepped = False
 
+    def buffers(self) -> list[Tensor]:
+        return [buffer for buffer in self._look_up() if _is_readable(buffer)]
+
+    def overwrite(self, values: list[Tensor]) -> None:
+        """Gives `buffers()` new values, which become the ones to go back to."""
+        torch._foreach_copy_([buffer.data for buffer in self.buffers()], values)
+        self._protect()
+
+    def _look_up(self) -> list[Any]:
+        return [record.layer._buffers.get(name) for record, name in self._places]
+
     def _protect(self) -> None:
-        buffers = [record.layer._buffers.get(name) for record, name in self._places]
+        buffers = self._look_up()
         if not (same_objects(buffers, self._buffers) and all(map(_Batch.holds, self._batches))):
             kinds = defaultdict(list)
             for (record, name), buffer in zip(self._places, buffers, strict=True):

@@ -33,14 +33,17 @@ class Layout(NamedTuple):
 class Hyperparameters:
     """Those of one group, checked."""
 
-    def __init__(self, group: Group, rule: Rule, ranges: Mapping[str, Range]) -> None:
+    def __init__(
+        self, group: Group, rule: Rule, ranges: Mapping[str, Range], replicas: int
+    ) -> None:
+        self._given = {} if "replicas" in group else {"replicas": float(replicas)}
         self.group, self._rule, self._ranges = group, rule, {**_USUAL_RANGES, **ranges}
         self.schedule: Schedule | None = None
         self.values: list[float] = []  # the rule's scalars, without the rate
         self._layout = Layout((), {})
         self._shown_rate = math.nan
         self._last_read: object = None
-        keys = [self._key(name) for name in (*rule.scalars[1:], *rule.flags)]
+        keys = [self._key(x) for x in (*rule.scalars[1:], *rule.flags) if x not in self._given]
         self.fetch = itemgetter(*keys) if keys else _nothing
 
     def refresh(self, initial_state: InitialState) -> Layout:
@@ -106,6 +109,8 @@ class Hyperparameters:
         return key
 
     def _checked(self, name: str) -> float:
+        if name in self._given:
+            return self._given[name]
         allowed = self._ranges.get(name, FINITE)
         if self._key(name) == name:
             return allowed.check(name, self.group[name])
@@ -127,15 +132,15 @@ class Reading(NamedTuple):
 class Settings:
     """Those of a whole optimizer. While nothing changes, they are not checked again."""
 
-    def __init__(self, rule: Rule, ranges: Mapping[str, Range]) -> None:
-        self._rule, self._ranges = rule, ranges
+    def __init__(self, rule: Rule, ranges: Mapping[str, Range], replicas: int) -> None:
+        self._rule, self._context = rule, (rule, ranges, replicas)
         self._groups: list[Group] = []
         self._known: list[Hyperparameters] = []
         self._last: tuple[list[Any], Reading] | None = None
 
     def check(self, group: Group, initial_state: InitialState) -> None:
         """Tries a group that is not yet ours. A fault in a user's rule shows here, too."""
-        trial = Hyperparameters(dict(group), self._rule, self._ranges)
+        trial = Hyperparameters(dict(group), *self._context)
         flags = trial.refresh(initial_state).flags
         trial.rate(0)
         Variant(self._rule, flags, torch.float32, averaged=False).program(torch.float32)
@@ -146,7 +151,7 @@ class Settings:
             earlier, self._known = (
                 self._known,
                 [
-                    known.get(id(group)) or Hyperparameters(group, self._rule, self._ranges)
+                    known.get(id(group)) or Hyperparameters(group, *self._context)
                     for group in groups
                 ],
             )

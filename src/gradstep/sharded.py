@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradstep.kernels.measurement import safe_norm
+from gradstep.kernels.measurement import join_shards
 
 
 def is_sharded(tensor: Tensor | None) -> bool:
@@ -68,8 +68,7 @@ def reducer(parameters: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
             # Gathering, unlike a reduction, gives every rank the same bits and keeps a NaN.
             shards = [torch.empty_like(mine) for _ in range(mesh.size(axis))]
             dist.all_gather(shards, mine, group=mesh.get_group(axis))
-            norms, sums, maxima = torch.stack(shards).to(statistics.device).unbind(2)
-            whole = torch.stack([safe_norm(norms), sums.sum(0), maxima.amax(0)], 1)
+            whole = join_shards(torch.stack(shards).to(statistics.device))
             statistics.index_copy_(0, indices, whole)
         return statistics
 

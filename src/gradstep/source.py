@@ -2,19 +2,23 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from itertools import repeat
 from operator import attrgetter, is_not
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from gradstep import autograd
-from gradstep.gradients import Gradients
+from gradstep.gradients import Buffers, Gradients
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.roster import Roster
+from gradstep.scaling import Scaler
 
 ScaleFor = Callable[[list[Tensor]], float | None]
+# Watches the backward pass of a scaled loss, which fills the last of a step's terms.
+Overlap = Callable[[Tensor, Sequence[Gradients]], AbstractContextManager[None]]
 
 _grad = attrgetter("grad")
 _MIXED = (
@@ -27,7 +31,18 @@ _MIXED = (
 class Plugin(Protocol):
     """What `privacy=` takes."""
 
-    def source(self, roster: Roster) -> "Source": ...
+    def source(self, roster: Roster, scaler: Scaler, rank: int, ranks: int) -> "Source": ...
+
+
+class Outline(NamedTuple):
+    """What a rank tells the others of its gradients before any travel."""
+
+    has_gradients: bool = False
+    unit: float = 0
+    examples: float = 0
+    loss_scale: float | None = None
+    tensors: Sequence[Tensor | None] = ()
+    terms: object = None  # what must be the same on all ranks
 
 
 class Source:
@@ -43,6 +58,7 @@ class Source:
         self.supplied: Gradients | None = None  # during `apply`
         self.probed = False  # whether the next `zero_grad` is the end of a probe
         self._way: str | None = None  # "backward" or "grad", once one was used
+        self._buffers = Buffers()
         self._grad_was_clear = True  # when the kept window opened
 
     def admit(self, items: Sequence[object]) -> None:
@@ -52,21 +68,32 @@ class Source:
         """Called once the constructor's groups have all joined."""
 
     def differentiate(
-        self, loss: Any, weight: float, count: bool, retain_graph: bool, scale_for: ScaleFor
+        self,
+        loss: Any,
+        weight: Any,
+        count: bool,
+        retain_graph: bool,
+        scale_for: ScaleFor,
+        overlap: Overlap | None = None,
     ) -> Any:
         """Returns what `keep` takes. Until then, the next step is as it was."""
-        autograd.check_loss(loss)
+        loss = autograd.check_loss(autograd.only_loss(loss))
         weight = NOT_NEGATIVE.check("weight", weight)
         if self._way == "grad":
             raise RuntimeError(_MIXED.format("has stepped from .grad", "opt.backward"))
         if weight == 0:
             return None
         scale, roster = scale_for([loss]), self.roster
-        if self.kept is not None:
-            self.kept.own()
-        tensors = autograd.differentiate(autograd.scaled(loss, scale), roster, retain_graph)
-        unit = weight / (scale or 1)
-        return Gradients(roster.parameters, tensors, unit, weight if count else 0, scale)
+        self._own_kept()
+        loss, parameters = autograd.scaled(loss, scale), roster.parameters
+        new = Gradients(parameters, [], weight / (scale or 1), weight if count else 0, scale)
+        if overlap is None:
+            new.tensors = autograd.differentiate(loss, parameters, retain_graph, roster)
+            return new
+        new.tensors = [None] * len(parameters)
+        with overlap(loss, [new] if self.kept is None else [self.kept, new]):
+            new.tensors = autograd.differentiate(loss, parameters, retain_graph, roster)
+        return new
 
     def keep(self, new: Any) -> None:
         self._way = "backward"
@@ -82,7 +109,7 @@ class Source:
                 "its loss to opt.backward too.",
                 stacklevel=4,
             )
-        self.kept = new
+        self.kept, new.buffers = new, self._buffers
 
     def take(self) -> Gradients | None:
         """What a step is to apply. It stays ours until `spend`."""
@@ -100,8 +127,28 @@ class Source:
 
     def spend(self) -> None:
         self.kept = None
-        if self._way is None and self.supplied is None:
+        if self._way is None and self.supplied is None and self.any_grad():
             self._way = "grad"
+
+    def outline(self, optimizer: Any) -> Outline:
+        """Makes the checks of `take`, and changes nothing."""
+        found = self.take_with_others(optimizer)
+        if found is None:
+            return Outline()
+        return Outline(True, found.unit, found.examples, found.loss_scale, found.tensors)
+
+    def take_with_others(self, optimizer: Any) -> Gradients | None:
+        """This replica's part in a step, or None if it has no gradient."""
+        found = self.take()
+        if found is None or all(tensor is None for tensor in found.tensors):
+            return None
+        # A GradScaler that leaves the skip to `step` also leaves it the unscaling.
+        scale = getattr(optimizer, "grad_scale", None)
+        return found if scale is None else replace(found, unit=found.unit / float(scale))
+
+    def refuse_kept(self, reason: str) -> None:
+        if self.kept is not None:
+            raise RuntimeError(f"cannot save between backward and step, because {reason}")
 
     def is_empty(self) -> bool:
         return self.kept is None
@@ -135,7 +182,9 @@ class Source:
         tensors = _from_caller(given, self.roster)
         if self.kept is not None:
             loss_scale = self.kept.loss_scale
-        self.supplied = Gradients(self.roster.parameters, tensors, loss_scale=loss_scale, lent=True)
+        weight = (self.kept and self.kept.examples) or 1.0  # among replicas
+        parameters = self.roster.parameters
+        self.supplied = Gradients(parameters, tensors, weight, weight, loss_scale, lent=True)
         try:
             yield
             self.kept = None
@@ -150,6 +199,11 @@ class Source:
 
     def any_grad(self) -> bool:
         return any(map(is_not, map(_grad, self.roster.parameters), repeat(None)))
+
+    def _own_kept(self) -> None:
+        if self.kept is not None:
+            self.kept.align(self.roster.parameters)
+            self.kept.own()
 
     def _current(self) -> Gradients | None:
         parameters = self.roster.parameters

@@ -1,42 +1,32 @@
 """Keeps `opt.state` fit for the kernels: the rule's state, the masters and the average."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gradstep import sharded
+from gradstep import players, sharded
+from gradstep.gradients import Gradients
 from gradstep.kernels import checks
-from gradstep.kernels.element import HALF, TRAINABLE, Rule, Variant, working_dtype
+from gradstep.kernels.element import HALF, TRAINABLE, Rule, Variant, new_like, working_dtype
 from gradstep.kernels.executor import Row
 from gradstep.kernels.table import Table
 from gradstep.links import same_objects
+from gradstep.replica import Replica
 from gradstep.roster import Roster, check_dtype
 from gradstep.settings import Layout, Reading
 
 Entry = dict[str, Any]
 Entries = dict[Tensor, Entry]  # opt.state
 
-_players = WeakSet[Any]()
-_players_lock = threading.Lock()
-
-
-def register(optimizer: torch.optim.Optimizer) -> None:
-    """Lets other optimizers find this one's masters."""
-    with _players_lock:
-        _players.add(optimizer)
-
 
 def other_masters(own: Entries) -> dict[Tensor, Tensor]:
     """The masters that other live optimizers hold and that still fit their parameters."""
-    with _players_lock:
-        others = [player._entries for player in _players if player._entries is not own]
+    others = [player._entries for player in players.everyone() if player._entries is not own]
     return {
         parameter: master
         for entries in others
@@ -45,13 +35,17 @@ def other_masters(own: Entries) -> dict[Tensor, Tensor]:
     }
 
 
+@torch.no_grad()
+def share_masters(loaded: Entries, own: Entries) -> None:
+    """A loaded master goes into the one that other optimizers hold, so that there stays one."""
+    masters = other_masters(own)
+    for parameter, entry in loaded.items():
+        if "master" in entry and parameter in masters:
+            entry["master"] = masters[parameter].copy_(entry["master"])
+
+
 def _contents(entries: Entries) -> list[Any]:
     return list(chain.from_iterable(map(dict.values, entries.values())))
-
-
-def new_like(parameter: Tensor) -> Tensor:
-    """Uninitialised state, laid out like its parameter."""
-    return torch.empty_like(parameter, dtype=working_dtype(parameter.dtype))
 
 
 class State:
@@ -61,16 +55,21 @@ class State:
     `take_back` leaves no trace of one that was not.
     """
 
-    def __init__(self, rule: Rule, backend: str) -> None:
-        self._rule, self._backend = rule, backend
+    def __init__(self, rule: Rule, backend: str, replica: Replica) -> None:
+        self._rule, self._backend, self._replica = rule, backend, replica
         self._table: Table | None = None
         self._created: list[tuple[Tensor, str]] = []
         self._counted: Any = None
 
-    def table(
-        self, entries: Entries, roster: Roster, reading: Reading, present: list[bool]
+    def prepare(
+        self, entries: Entries, roster: Roster, reading: Reading, present: list[bool], first: bool
     ) -> Table:
-        """A checked table that has state for each parameter with a gradient, `present`."""
+        """A checked table that has state for each parameter with a gradient, `present`.
+
+        `first` says that no update has been applied yet.
+        """
+        if first and reading.averaged:
+            self._restart_averages(entries)
         table = self._table
         if not (
             table is not None
@@ -79,21 +78,25 @@ class State:
             and (present == self._present or self._covers(present))
             and same_objects(_contents(entries), self._contents)
             and (not self._sharded or same_objects(self._local_tensors(), self._locals))
+            and (self._wholes is None or self._wholes.holds())
             and table.unchanged()
         ):
             self._table = None
             table = self._table = self._build(entries, roster, reading, present)
         return table
 
-    def local_gradients(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
-        if not self._sharded:
-            return gradients
-        return list(map(sharded.local_gradient, gradients, self._parameters))
-
-    def count_step(self) -> None:
-        """Advances the `step` of each parameter that has a gradient."""
-        assert self._table is not None
-        steps, increments = self._counted = self._table.inputs.steps, self._increments
+    def feed(self, found: Gradients, present: list[bool], reading: Reading, unscale: float) -> None:
+        """Points the table at the gradients, and advances the `step` of each parameter with one."""
+        table, tensors = self._table, found.tensors
+        assert table is not None
+        if self._sharded:
+            tensors = list(map(sharded.local_gradient, tensors, self._parameters))
+        table.set_scalars(reading.scalars, unscale)
+        table.gradients.fill(tensors, present, found.lent)
+        for i, column in self._spreads.items():
+            spread = found.spreads and found.spreads[i]
+            column.copy_(spread) if isinstance(spread, Tensor) else column.zero_()
+        steps, increments = self._counted = table.inputs.steps, self._increments
         np.add(steps, increments, steps)
 
     def confirm(self) -> None:
@@ -111,18 +114,19 @@ class State:
         self.confirm()
 
     @torch.no_grad()
-    def restart_averages(self, entries: Entries) -> None:
+    def _restart_averages(self, entries: Entries) -> None:
         """An average that was allocated early must still start at the first update's weights."""
         for parameter, entry in entries.items():
             if "average" in entry:
-                entry["average"] = new_like(parameter).copy_(parameter)
+                weight = self._replica.held(parameter, parameter)
+                entry["average"] = _precise_copy(weight, entry.get("master"))
 
     def forget(self) -> None:
         self._table = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy builds its own table: this one holds addresses."""
-        return State, (self._rule, self._backend)
+        return State, (self._rule, self._backend, self._replica)
 
     def _suits(self, reading: Reading) -> bool:
         if (reading.layouts, reading.averaged) != (self._reading.layouts, self._reading.averaged):
@@ -145,7 +149,8 @@ class State:
         parameters, layouts, averaged = roster.parameters, reading.layouts, reading.averaged
         masters = other_masters(entries)
         column_keys = "master", "average", *self._rule.states
-        rows, self._unprepared = [], []
+        replica, rows, self._unprepared = self._replica, [], []
+        self._spreads: dict[int, Tensor] = {}
         for i, (parameter, name, group) in enumerate(
             zip(parameters, roster.names, roster.groups, strict=True)
         ):
@@ -153,31 +158,37 @@ class State:
                 parameter = torch.empty(0)  # stands in for one that has no memory to walk
             if checks.lost_storage(sharded.local(parameter)) or parameter.is_meta:
                 raise RuntimeError(f"{name} has no storage: it was freed, or is a meta tensor")
-            layout = layouts[group]
+            has_memory, layout = parameter is parameters[i], layouts[group]
+            weight = replica.held(parameter, parameter) if has_memory else parameter
             keys = list(self._keys(parameter, layout, averaged))
             entry = entries.get(parameter, {})
             if entry:
-                _conform(entry, column_keys, parameter, name, masters)
+                _conform(entry, column_keys, weight, name, masters.get(parameter))
             has_average = averaged and (parameter.requires_grad or "average" in entry)
             if present[i] or has_average:
                 check_dtype(parameter, name)
                 # Without a gradient, only the average and its source are needed.
                 for key in keys if present[i] else {"master", "average"}.intersection(keys):
                     if entry.get(key) is None:
-                        entry[key] = self._create(key, parameter, layout, masters)
+                        entry[key] = _create(key, weight, layout, masters.get(parameter))
                         entries[parameter] = entry
                         self._created.append((parameter, key))
             prepared = parameter.dtype in TRAINABLE and all(entry.get(k) is not None for k in keys)
-            prepared = prepared and parameter is parameters[i]
+            prepared = prepared and has_memory
             if not prepared:
                 self._unprepared.append(i)
             columns = [
                 sharded.local(entry.get(key)) if key in keys else None for key in column_keys
             ]
+            if self._rule.reads_spread:
+                if replica.count > 1 and prepared:
+                    self._spreads[i] = new_like(weight)
+                columns.append(self._spreads.get(i))
             variant = Variant(self._rule, layout.flags, parameter.dtype, has_average)
-            tensors = (None, sharded.local(parameter), *columns)
+            tensors = (None, sharded.local(weight), *columns)
             rows.append(Row(name, group, variant, tensors, not (prepared or has_average)))
-        table = Table(rows, len(layouts), self._backend, sharded.reducer(parameters))
+        join = replica.join_statistics or sharded.reducer(parameters)
+        table = Table(rows, len(layouts), self._backend, join)
 
         _share_steps(table, [entries.get(parameter, {}) for parameter in parameters])
 
@@ -185,6 +196,8 @@ class State:
         self.sizes = [0 if is_lazy(p) else p.numel() for p in parameters]  # whole, not of shards
         self._sharded = list(filter(sharded.is_sharded, parameters + self._contents))
         self._locals = self._local_tensors()
+        # A part is a view, which would stay behind if its parameter moved.
+        self._wholes = checks.Watch(parameters) if replica.sharded else None
         self._covers(present)
         return table
 
@@ -199,16 +212,24 @@ class State:
         if averaged:
             yield "average"
 
-    def _create(
-        self, key: str, parameter: Tensor, layout: Layout, masters: dict[Tensor, Tensor]
-    ) -> Tensor | int:
-        if key == "step":
-            return 0
-        if key == "master" and parameter in masters:
-            return masters[parameter]
-        if key in ("master", "average"):
-            return new_like(parameter).copy_(parameter)
-        return new_like(parameter).fill_(layout.state[key])
+
+def _create(key: str, weight: Tensor, layout: Layout, master: Tensor | None) -> Tensor | int:
+    """`master` is another optimizer's, if one has it."""
+    if key == "step":
+        return 0
+    if key == "master" and master is not None:
+        return master
+    if key in ("master", "average"):
+        return _precise_copy(weight, master)
+    return new_like(weight).fill_(layout.state[key])
+
+
+def _precise_copy(weight: Tensor, master: Tensor | None) -> Tensor:
+    """As in the kernels, a master counts where it still rounds to its weight."""
+    copy = new_like(weight).copy_(weight)
+    if master is not None and _fits(master, weight):
+        copy.copy_(torch.where(master.to(weight.dtype) == weight, master, copy))
+    return copy
 
 
 def _share_steps(table: Table, entries: list[Entry]) -> None:
@@ -221,7 +242,7 @@ def _share_steps(table: Table, entries: list[Entry]) -> None:
 
 
 def _conform(
-    entry: Entry, keys: Sequence[str], parameter: Tensor, name: str, masters: dict[Tensor, Tensor]
+    entry: Entry, keys: Sequence[str], parameter: Tensor, name: str, master: Tensor | None
 ) -> None:
     """State follows a parameter that moved to another device, dtype or memory format."""
     if parameter.dtype not in HALF:
@@ -238,7 +259,7 @@ def _conform(
                 f"{tuple(tensor.shape)}. After a change of shape, build a new optimizer or "
                 "delete the parameter's entry in opt.state."
             )
-        shared = masters.get(parameter) if key == "master" else None
+        shared = master if key == "master" else None
         entry[key] = new_like(parameter).copy_(tensor) if shared is None else shared
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -45,17 +46,21 @@ class TensorBoard:
         self._folder: str | None = None
         if isinstance(folder_or_writer, str | os.PathLike):
             self._folder = os.fspath(folder_or_writer)
-            self.writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter(
-                self._folder
-            )
+            require("torch.utils.tensorboard", "tensorboard")
+            os.makedirs(self._folder, exist_ok=True)
         elif hasattr(folder_or_writer, "add_scalar"):
             self.writer = folder_or_writer
         else:
             raise TypeError(f"TensorBoard takes a folder or a writer, not {folder_or_writer!r}")
 
+    @cached_property
+    def writer(self) -> Any:
+        """Opened when it is first needed, so that a rank that never writes leaves no file."""
+        return require("torch.utils.tensorboard", "tensorboard").SummaryWriter(self._folder)
+
     def close(self) -> None:
         """Closes a writer that this object opened. Each summary is flushed in any case."""
-        if self._folder is not None:
+        if self._folder is not None and "writer" in vars(self):
             self.writer.close()
 
     def new_prefix(self) -> str:
@@ -84,11 +89,11 @@ class TensorBoard:
         for name, parameter, gradient in zip(
             roster.names, roster.parameters, gradients.tensors, strict=True
         ):
-            if gradient is None or parameter in left_out:
+            if name not in report.tensors or parameter in left_out:
                 continue
             mean = report.tensors[name].mean_abs
             self.writer.add_scalar(f"{prefix}/mean_abs/{name}", mean, report.updates)
-            if (local := sharded.local(gradient)).numel():
+            if gradient is not None and (local := sharded.local(gradient)).numel():
                 self._write_histogram(f"{prefix}/abs/{name}", local, gradients.unscale(), report)
         self.writer.flush()
 

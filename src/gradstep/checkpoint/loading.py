@@ -73,13 +73,9 @@ def _commit(
     optimizer._source.restart(
         run["kept"] and Gradients(parameters, gradients, *run["kept"]), run["privacy"]
     )
-    masters = state.other_masters(optimizer.state)
-    for parameter, entry in zip(parameters, entries, strict=True):
-        if "master" in entry and parameter in masters:
-            entry["master"] = masters[parameter].copy_(entry["master"])
-    optimizer.state = defaultdict(
-        dict, {p: e for p, e in zip(parameters, entries, strict=True) if e}
-    )
+    loaded = {p: entry for p, entry in zip(parameters, entries, strict=True) if entry}
+    state.share_masters(loaded, optimizer.state)
+    optimizer.state = defaultdict(dict, loaded)
     optimizer._state.forget()
     progress.updates, progress.skips = run["updates"], run["skips"]
     progress.skips_in_a_row = run["skips_in_a_row"]
@@ -90,3 +86,4 @@ def _commit(
     if run["average"] is not None and not callable(optimizer.average):
         optimizer.average = run["average"]
     optimizer.report = Report((progress.updates, progress.skips))
+    optimizer._replica.loaded()

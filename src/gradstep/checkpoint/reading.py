@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from gradstep import sharded, state
+from gradstep import sharded
 from gradstep.aliases import Group
 from gradstep.checkpoint.format import COUNTS, FIELDS, FORMAT, KEY, NOT_SETTINGS, list_keys
-from gradstep.kernels.element import HALF
+from gradstep.kernels.element import HALF, new_like
 from gradstep.ranges import CLIP_NORM, FRACTION, NOT_NEGATIVE, POSITIVE
 from gradstep.selection import plain_name
 from gradstep.state import Entry
@@ -195,6 +196,9 @@ def read_entry(
             raise ValueError(f"{label} was cast to the dtype {value.dtype}, and lost its digits")
         elif key != "gradient" and sharded.local(value).to_dense().isnan().any():
             raise ValueError(f"{label} is damaged: it holds a NaN")
+        elif key == "gradient":
+            result[key] = new_like(parameter).copy_(value.to_dense())
         elif key != "master" or parameter.dtype in HALF:
-            result[key] = state.new_like(parameter).copy_(value.to_dense())
+            held = partial(optimizer._replica.held, parameter)
+            result[key] = new_like(held(parameter)).copy_(held(value.to_dense()))
     return result

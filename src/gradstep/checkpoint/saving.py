@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 def save(optimizer: Optimizer) -> dict[str, Any]:
     roster, progress, scaler = optimizer._roster, optimizer._progress, optimizer._scaler
-    entries = [dict(optimizer.state.get(parameter, {})) for parameter in roster.parameters]
+    state = optimizer._replica.whole(optimizer.state)
+    entries = [dict(state.get(parameter, {})) for parameter in roster.parameters]
     for entry in entries:
         if isinstance(entry.get("step"), Tensor):
             entry["step"] = entry["step"].clone()  # a view of all counts

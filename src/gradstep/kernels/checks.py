@@ -75,6 +75,19 @@ def guard(tensors: Sequence[Tensor]) -> TensorGuards:
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
 
 
+class Watch:
+    """Tells whether tensors still have their dtype, device, size, strides and address."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = list(filter(_is_plain, tensors))
+        self._guard = guard(self._tensors)
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+
+    def holds(self) -> bool:
+        tensors = self._tensors
+        return self._guard.check(*tensors) and [*map(Tensor.data_ptr, tensors)] == self._addresses
+
+
 def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (
         tensor._python_dispatch or tensor.is_meta or tensor._is_zerotensor()  # type: ignore[attr-defined]

@@ -9,7 +9,8 @@ import torch
 from gradstep import ops
 from gradstep.kernels.trace import Program, Value, apply, record
 
-# The columns of a table. The rule's own state takes the columns from STATE on.
+# The columns of a table. The rule's own state takes the columns from STATE on, and the spread
+# of the replicas' gradients the one after, if the rule reads it. These are zero where absent.
 GRADIENT, WEIGHT, MASTER, AVERAGE, STATE = range(5)
 # The scalars of a group. The rule's other hyperparameters follow the rate.
 CLIP_NORM, DECAY, RATE = range(3)
@@ -26,6 +27,11 @@ def wide(x: torch.Tensor) -> torch.Tensor:
     return x.to(working_dtype(x.dtype))
 
 
+def new_like(parameter: torch.Tensor) -> torch.Tensor:
+    """Uninitialised state, laid out like its parameter."""
+    return torch.empty_like(parameter, dtype=working_dtype(parameter.dtype))
+
+
 class Rule(NamedTuple):
     """A function `(w, g, *state, **hyperparameters) -> (w, *state)`, and its signature's parts."""
 
@@ -34,6 +40,7 @@ class Rule(NamedTuple):
     scalars: tuple[str, ...]  # "lr" comes first
     flags: tuple[str, ...]  # bool hyperparameters, fixed when the rule is traced
     keywords: tuple[str, ...]
+    reads_spread: bool
 
     @classmethod
     def read(cls, function: Callable[..., Any], defaults: dict[str, Any]) -> "Rule":
@@ -47,8 +54,9 @@ class Rule(NamedTuple):
             for name, annotation in keywords.items()
             if annotation in (bool, "bool") or isinstance(defaults.get(name), bool)
         ]
-        scalars = [name for name in keywords if name not in ("lr", "step", *flags)]
-        return cls(function, (*positional[2:],), ("lr", *scalars), (*flags,), (*keywords,))
+        spread = {"spread"} & keywords.keys() - defaults.keys()
+        scalars = ["lr"] + [x for x in keywords if x not in ("lr", "step", *flags, *spread)]
+        return cls(function, (*positional[2:],), (*scalars,), (*flags,), (*keywords,), bool(spread))
 
 
 class Variant(NamedTuple):
@@ -62,7 +70,8 @@ class Variant(NamedTuple):
     def program(self, gradient_dtype: torch.dtype | None) -> Program:
         """The update of a row, or, with no `gradient_dtype`, of its average alone."""
         work = working_dtype(self.dtype)
-        dtypes = (gradient_dtype or work, self.dtype, *[work] * (2 + len(self.rule.states)))
+        wide_columns = 2 + len(self.rule.states) + self.rule.reads_spread
+        dtypes = (gradient_dtype or work, self.dtype, *[work] * wide_columns)
         return record(self._advance(gradient_dtype is not None), dtypes, work)
 
     def _advance(self, has_gradient: bool) -> dict[int, Value]:
@@ -74,7 +83,7 @@ class Variant(NamedTuple):
             rounded = apply("round", self._saturate(master), literal=self.dtype)
             w = ops.where(rounded == w, master, w)
         if has_gradient:
-            w, *state = self._call_rule(w, _final_gradient())
+            w, *state = self._call_rule(w, _final(GRADIENT))
             stores.update(enumerate(state, STATE))
             if self.dtype in HALF:
                 stores[MASTER], stores[WEIGHT] = w, self._saturate(w)
@@ -92,6 +101,8 @@ class Variant(NamedTuple):
     def _call_rule(self, w: Value, g: Value) -> tuple[Value, ...]:
         rule = self.rule
         known: dict[str, Value | bool] = {"step": Value("step")}
+        if rule.reads_spread:
+            known["spread"] = _final(STATE + len(rule.states))
         known.update(zip(rule.flags, self.flags, strict=True))
         known.update((name, _scalar(i)) for i, name in enumerate(rule.scalars, RATE))
         state = [_load(STATE + i) for i in range(len(rule.states))]
@@ -105,12 +116,13 @@ class Variant(NamedTuple):
         return results
 
 
-def _final_gradient() -> Value:
+def _final(column: int) -> Value:
+    """A column that is in the gradient's unit, unscaled and clipped."""
     unscale, bound = Value("unscale"), _scalar(CLIP_NORM)
     factor = unscale * (bound / ops.maximum(Value("norm") * unscale, bound))
     # A factor that clips elements near float32's limit is itself too small for float32.
     lift = ops.where(factor < 2.0**-100, 2.0**64, 1)
-    return _load(GRADIENT) * (factor * lift) * (1 / lift)
+    return _load(column) * (factor * lift) * (1 / lift)
 
 
 def _load(column: int) -> Value:

@@ -55,6 +55,12 @@ def merge(parts: Sequence[Part], reduce: Callable[[Tensor], Tensor] | None) -> M
     return Measurement(norm.item() if norm.is_cpu else norm, statistics)
 
 
+def join_shards(statistics: Tensor) -> Tensor:
+    """The statistics of whole tensors, from those of their shards along the first dimension."""
+    norms, sums, maxima = statistics.unbind(2)
+    return torch.stack([safe_norm(norms), sums.sum(0), maxima.amax(0)], 1)
+
+
 def safe_norm(x: Tensor) -> Tensor:
     """The norm along the first dimension of numbers that are not negative, without overflow."""
     largest = x.amax(0).nan_to_num(1.0, 1.0).clamp(min=torch.finfo(x.dtype).tiny)

@@ -8,6 +8,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,6 +77,8 @@ class Table:
         """Pass 1."""
         if len(self._executors) == 1 and self._reduce is None:
             return Measurement(*self._executors[0].measure())
+        if not self._executors:
+            return Measurement(0.0, np.zeros((len(self.inputs.steps), 3)))
         return merge([executor.measure() for executor in self._executors], self._reduce)
 
     def update(self, measurement: Measurement) -> None:

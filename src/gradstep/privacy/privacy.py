@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 from torch.utils.data import IterableDataset
@@ -19,6 +19,14 @@ from gradstep.privacy.randomness import Stream
 from gradstep.privacy.source import PrivateSource
 from gradstep.ranges import NOT_NEGATIVE, POSITIVE, Range, check_count
 from gradstep.roster import Roster
+from gradstep.scaling import Scaler
+
+
+class _Part(NamedTuple):
+    """This rank draws only the examples whose index is `rank` modulo `ranks`."""
+
+    rank: int
+    ranks: int
 
 
 class Privacy:
@@ -56,6 +64,8 @@ class Privacy:
         self._lot: Lot | None = None  # the open one
         self._planned_steps: int | None = None
         self._awaits_tensors = False
+        self._part = _Part(0, 1)
+        self._has_optimizer = False
 
     # What ran must be what is charged, so none of these can be set.
     examples = property(operator.attrgetter("_examples"))
@@ -126,17 +136,34 @@ class Privacy:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets the books, but neither the seed nor the open lot."""
-        return vars(self) | {"_seed": None, "_lot": None}
+        return vars(self) | {"_seed": None, "_lot": None, "_has_optimizer": False}
 
-    def source(self, roster: Roster) -> PrivateSource:
+    def source(self, roster: Roster, scaler: Scaler, rank: int, ranks: int) -> PrivateSource:
         """Called by an optimizer, for the object that takes its gradients."""
-        return PrivateSource(roster, self)
+        if (rank, ranks) != self._part and (self._has_optimizer or self._lot is not None):
+            raise ValueError(
+                "the ranks divide the examples of a gs.Privacy among them. So all of its "
+                "optimizers need the same replicas, and the first must be built before a lot is "
+                "drawn."
+            )
+        self._part, self._has_optimizer = _Part(rank, ranks), True
+        return PrivateSource(roster, scaler, self)
 
     # For PrivateSource
 
     @property
     def _rate(self) -> float:
         return self._lot_size / self._examples
+
+    def _terms(self) -> object:
+        """What all ranks must have in common, for one charge to be true of all their examples."""
+        ledger, lot = self._ledger, self._lot
+        return (
+            repr(self),
+            self._budget and self._budget.limit,
+            ledger.to_text(),
+            lot and lot._releases,
+        )
 
     def _meet_tensors(self, count: int) -> None:
         if self._awaits_tensors and count:
@@ -163,7 +190,7 @@ class Privacy:
         ledger.releases, ledger.draws = +releases, ledger.draws + 1
         if lot is not None:
             lot._releases += count
-        if self._noise:
+        if self._noise and self._part.rank == 0:  # once, for the sum over all ranks
             stream = Stream(self._seed, "noise", ledger.draws)
             for values in sums:
                 stream.add_noise(values, self._noise * self._clip)
@@ -181,6 +208,8 @@ class Privacy:
             self._ledger.lots += 1
             stream = Stream(self._seed, "lot", self._ledger.lots)
             indices = stream.sample(self._examples, float(self._lot_size))
+            rank, ranks = self._part
+            indices = [index for index in indices if index % ranks == rank]
             if self._lot is not None:
                 self._lot._superseded = True
             self._lot = Lot(dataset, indices, batch_size, collate)

@@ -21,8 +21,9 @@ from gradstep.privacy.lots import Lot
 from gradstep.privacy.ownership import Surveyor
 from gradstep.privacy.tape import Tape
 from gradstep.roster import Roster
+from gradstep.scaling import Scaler
 from gradstep.selection import Selection
-from gradstep.source import ScaleFor, Source
+from gradstep.source import Outline, Overlap, ScaleFor, Source
 
 if TYPE_CHECKING:
     from gradstep.privacy.privacy import Privacy
@@ -45,14 +46,14 @@ class _Batch(NamedTuple):
 
 
 class PrivateSource(Source):
-    def __init__(self, roster: Roster, privacy: Privacy) -> None:
+    def __init__(self, roster: Roster, scaler: Scaler, privacy: Privacy) -> None:
         super().__init__(roster, must_scale=False)
         self.privacy: Privacy = privacy
         self._roots: list[nn.Module] = []
         self._window: _Window | None = None
         self._sums = _Sums([])
         self._surveyor = Surveyor()
-        self._loss_scale: float | None = None
+        self._scaler = scaler
         self._warned = False
         refusals.keep_others_off(self)
 
@@ -70,14 +71,20 @@ class PrivateSource(Source):
         self.privacy._meet_tensors(sum(p.requires_grad for p in self.roster.parameters))
 
     def differentiate(
-        self, loss: Any, weight: float, count: bool, retain_graph: bool, scale_for: ScaleFor
+        self,
+        loss: Any,
+        weight: Any,
+        count: bool,
+        retain_graph: bool,
+        scale_for: ScaleFor,
+        overlap: Overlap | None = None,
     ) -> _Batch:
-        losses = _check_losses(loss, weight, count)
+        losses = _check_losses(autograd.only_loss(loss), weight, count)
         window, privacy = self._open_window(), self.privacy
         if window is None:
             for root in self._roots:
                 refusals.check_model(root)
-        self._loss_scale = scale = scale_for([losses])
+        scale = scale_for([losses])
         tape = Tape(autograd.scaled(losses, scale or 1.0), self.roster.parameters)
         if not tape.nodes:
             autograd.refuse_unreached(self.roster)
@@ -115,6 +122,23 @@ class PrivateSource(Source):
         window.fault = fault
 
     def take(self) -> Gradients | None:
+        return self._release() if self._check() else None
+
+    def outline(self, optimizer: Any) -> Outline:
+        """No rank tells another how many examples it drew: the first one names the divisor."""
+        privacy = self.privacy
+        examples = 0 if privacy._part.rank else privacy.lot_size
+        terms = privacy._terms(), [p.requires_grad for p in self.roster.parameters]
+        return Outline(self._check(), 1.0, examples, self._shown_scale(), terms=terms)
+
+    def take_with_others(self, optimizer: Any) -> Gradients:
+        """A rank with no examples is charged too, and may be the one that adds the noise."""
+        if self._window is None:
+            self._start_window()
+        return self._release()
+
+    def _check(self) -> bool:
+        """Whether there is a step to take. Raises if it would break the guarantee."""
         if self.any_grad():
             if self._window is not None:
                 self._window.reported = True
@@ -125,16 +149,21 @@ class PrivateSource(Source):
             )
         privacy, window = self.privacy, self._open_window()
         if window is None and privacy._lot is None:
-            return None
+            return False
         window = window or self._start_window()
         if fault := window.fault or _miscount(window):
             self._window = None if window.fault or not window.losses else window
             window.reported = True
             raise RuntimeError(f"no private step was taken, because {fault}")
-        sums, parameters = self._sums, self.roster.parameters
+        return True
+
+    def _release(self) -> Gradients:
+        privacy, sums, parameters = self.privacy, self._sums, self.roster.parameters
         privacy._release(sums.flat, len(sums.by_index))
         self._window = None
-        found = Gradients(sums.parameters, sums.tensors(), 1.0, privacy.lot_size, self._loss_scale)
+        found = Gradients(
+            sums.parameters, sums.tensors(), 1.0, privacy.lot_size, self._shown_scale()
+        )
         found.align(parameters)
         return found
 
@@ -198,6 +227,10 @@ class PrivateSource(Source):
             self._sums = _Sums(trainable)
         self._window = _Window(self.privacy._lot)
         return self._window
+
+    def _shown_scale(self) -> float | None:
+        """It follows the weights and not the losses' graphs, or it would show an empty lot."""
+        return self._scaler.for_graph(any(p.dtype is torch.float16 for p in self.roster.parameters))
 
     def _trainable(self) -> list[Tensor | None]:
         return [p if p.requires_grad else None for p in self.roster.parameters]

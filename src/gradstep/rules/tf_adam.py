@@ -19,7 +19,22 @@ def tf_adam(
 ) -> tuple[Value, ...]:  # fmt: skip
     exp_avg = beta1 * exp_avg + (1 - beta1) * g
     exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g * g
-    rate = lr * ops.sqrt(1 - beta2**step) / (1 - beta1**step)
+    rate = _corrected(lr, beta1, beta2, step)
+    w = weight_multiplier * w - rate * exp_avg / (ops.sqrt(exp_avg_sq) + eps)
+    return w, exp_avg, exp_avg_sq
+
+
+def glow_adam2(
+    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, *,
+    lr: Value, beta1: Value, beta2: Value, eps: Value, weight_multiplier: Value, step: Value,
+    spread: Value, replicas: Value, scale_beta2: bool,
+) -> tuple[Value, ...]:  # fmt: skip
+    if scale_beta2:
+        beta2 = ops.maximum(0, 1 - replicas * (1 - beta2))
+    exp_avg = beta1 * exp_avg + (1 - beta1) * g
+    # The mean of the replicas' own squares is the square of their mean plus that of their spread.
+    exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g * g + (1 - beta2) * spread * spread
+    rate = _corrected(lr, beta1, beta2, step)
     w = weight_multiplier * w - rate * exp_avg / (ops.sqrt(exp_avg_sq) + eps)
     return w, exp_avg, exp_avg_sq
 
@@ -31,8 +46,12 @@ def glow_adamax(
     exp_avg = beta1 * exp_avg + (1 - beta1) * g
     exp_inf = ops.maximum(beta2 * exp_inf, abs(g))
     # A maximum has no bias to correct, but Glow keeps the root, and it acts as a warm-up.
-    rate = lr * ops.sqrt(1 - beta2**step) / (1 - beta1**step)
+    rate = _corrected(lr, beta1, beta2, step)
     return weight_multiplier * w - rate * exp_avg / (exp_inf + eps), exp_avg, exp_inf
+
+
+def _corrected(lr: Value, beta1: Value, beta2: Value, step: Value) -> Value:
+    return lr * ops.sqrt(1 - beta2**step) / (1 - beta1**step)
 
 
 class TFAdam(Optimizer):
@@ -77,6 +96,8 @@ class GlowAdam2(TFAdam):
     puts max(0, 1 - replicas * (1 - beta2)) in the place of beta2. For a single replica both come
     to `TFAdam`.
     """
+
+    rule = glow_adam2  # type: ignore[assignment]
 
     def __init__(
         self,

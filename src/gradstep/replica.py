@@ -1,0 +1,67 @@
+"""An optimizer's place among replicas: all that the step knows of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from gradstep.source import Overlap, Source
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from gradstep.gradients import Gradients
+    from gradstep.optimizer import Optimizer
+    from gradstep.roster import Roster
+    from gradstep.settings import Reading
+    from gradstep.state import Entries
+
+
+@runtime_checkable
+class Replicas(Protocol):
+    """What `replicas=` takes."""
+
+    def replica(self, optimizer: Optimizer) -> Replica: ...
+
+
+class Replica:
+    """An optimizer that trains alone. Each kind of replicas overrides what it does otherwise."""
+
+    replicas: Any = None  # the object that the user passed
+    count = 1  # of the replicas whose gradients make one update
+    rank = 0
+    sharded = False  # whether `held` gives parts
+    overlap: Overlap | None = None  # sends gradients off during a step's last backward pass
+    join_statistics: Callable[[Tensor], Tensor] | None = None  # of parts, into those of wholes
+
+    def source(self, roster: Roster, must_scale: bool) -> Source:
+        return Source(roster, must_scale)
+
+    def check_private(self) -> None:
+        """Raises if these replicas cannot keep the guarantee."""
+
+    def admit(self) -> None:
+        """Called once the constructor's groups have joined, and after each later one."""
+
+    def reduce(self, source: Source, reading: Reading) -> Gradients | None:
+        """The gradients of all replicas, for this process to apply."""
+        return source.take()
+
+    def publish(self) -> None:
+        """After pass 2, brings the new weights to every replica."""
+
+    def abandon(self) -> None:
+        """The step that `overlap` began will not be taken."""
+
+    def held(self, parameter: Tensor, tensor: Tensor) -> Tensor:
+        """The part of `tensor`, which is shaped like `parameter`, that this process updates."""
+        return tensor
+
+    def whole(self, entries: Entries, keys: Collection[str] | None = None) -> Entries:
+        """The state of whole parameters, wherever it is held. Without `keys`, it is for a save."""
+        return entries
+
+    def loaded(self) -> None:
+        """Called after a checkpoint was loaded."""

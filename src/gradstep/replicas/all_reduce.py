@@ -1,0 +1,248 @@
+"""`gs.AllReduce`: one process for each replica, on `torch.distributed`."""
+
+import secrets
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradstep.gradients import Gradients
+from gradstep.kernels import checks
+from gradstep.kernels.measurement import join_shards
+from gradstep.optimizer import Optimizer
+from gradstep.replica import Replica
+from gradstep.replicas import contents, pooling
+from gradstep.replicas.convoy import Convoy
+from gradstep.replicas.exchange import Exchange, Header, agree
+from gradstep.replicas.partition import Partition
+from gradstep.replicas.ranks import Ranks, as_message, digest, has_group, join_torchrun
+from gradstep.settings import Reading
+from gradstep.source import Outline, Source
+from gradstep.state import Entries
+
+Batch = TypeVar("Batch")
+
+_COMPARE_EVERY = 256  # updates between two checks that all ranks have the same weights
+
+
+class AllReduce:
+    """Averages gradients over the ranks of a process group, weighted by their examples.
+
+    Every rank builds the same optimizers and calls `step` for each, with or without a loss.
+    Training starts from rank 0's model.
+
+    Args:
+        group: The default is all ranks. If no group is initialised, torchrun's is joined.
+        shard: Splits the rule's state, the masters and the average over the ranks. `averaged`
+            and `state_dict` must then be called on every rank.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None = None, shard: bool = False) -> None:
+        if not has_group():
+            join_torchrun()
+        self._ranks, self.shard = Ranks(group), bool(shard)
+        self.rank, self.size = self._ranks.rank, self._ranks.size
+
+    def padded(self, batches: Iterable[Batch]) -> Iterator[Batch | None]:
+        """This rank's batches, and then None for as long as another rank has more."""
+        for batch in batches:
+            self._any_has_more(True)
+            yield batch
+        while self._any_has_more(False):
+            yield None
+
+    def replica(self, optimizer: Optimizer) -> Replica:
+        """Called by an optimizer, for its place among the ranks."""
+        return _Rank(self, optimizer)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("gs.AllReduce cannot be copied or pickled: use the optimizer's state_dict")
+
+    def _any_has_more(self, has_more: bool) -> bool:
+        headers = agree(self._ranks, Header(digest("padded"), 0, 0, 0, 0, False, has_more))
+        return any(header.has_gradients for header in headers)
+
+
+class _Rank(Replica):
+    def __init__(self, replicas: AllReduce, optimizer: Optimizer) -> None:
+        self.replicas, self._ranks = replicas, replicas._ranks
+        self.rank, self.count, self.sharded = replicas.rank, replicas.size, replicas.shard
+        self._optimizer: Optimizer = weakref.proxy(optimizer)
+        self._partition = Partition(self.count)
+        self._player = 0.0  # what all ranks call this optimizer
+        self._parameters: list[Tensor] = []
+        self._watch, self._layout = checks.Watch([]), 0
+        self._convoy: Convoy | None = None
+        self._exchange: Exchange | None = None  # from the header to the trailer
+        self._sent: tuple[Gradients, float] | None = None  # by `overlap`, and its examples
+        self._has_new_weights = self._must_compare = False
+        # A GradScaler would otherwise leave out the step on the one rank that overflowed.
+        optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+
+    def admit(self) -> None:
+        optimizer, ranks = self._optimizer, self._ranks
+        roster = optimizer._roster
+        ranks.gpu = next((p.device for p in roster.parameters if p.is_cuda), ranks.gpu)
+        tensors = contents.model_tensors(roster)
+        kind = f"{optimizer.rule_name()} on {len(roster.parameters)} tensors"
+        lines = [contents.describe(*item) for item in tensors.items()]
+        pooling.check_same(ranks, [*lines, f"{kind} with shard={self.sharded}"])
+        pooling.start_from_first(ranks, list(tensors))
+        optimizer._guard.remember()
+        self._player = ranks.gather_numbers([secrets.randbits(32)])[0][0]
+        self._must_compare = True
+        self._follow_parameters()
+
+    # The step
+
+    @contextmanager
+    def overlap(self, loss: Tensor, terms: Sequence[Gradients]) -> Iterator[None]:
+        unit, examples = max(term.unit for term in terms), sum(term.examples for term in terms)
+        outline = Outline(True, unit, examples, terms[-1].loss_scale, terms[0].tensors)
+        exchange = self._open(outline)
+        assert exchange is not None
+        with exchange.overlapping(loss, terms):
+            yield
+        self._sent = terms[0], examples
+
+    def reduce(self, source: Source, reading: Reading) -> Gradients | None:
+        if self._exchange is None:
+            with self._telling_others("step"):
+                outline = source.outline(self._optimizer)
+            if self._open(outline) is None:
+                return None
+        try:
+            found = source.take_with_others(self._optimizer)
+            self._check_as_announced(found)
+        except BaseException:
+            self.abandon()
+            raise
+        exchange, self._exchange = self._exchange, None
+        assert exchange is not None
+        settings = digest((reading.scalars, reading.layouts, reading.averaged))
+        total = exchange.finish(found, settings, self._weights_digest())
+        weights = [header.examples for header in exchange.headers]
+        pooling.average_statistics(self._ranks, self._optimizer._guard, weights)
+        self._has_new_weights, self._must_compare = self.sharded, False
+        return total
+
+    def publish(self) -> None:
+        if self._has_new_weights:
+            assert self._convoy is not None
+            self._has_new_weights = False
+            self._convoy.gather_weights()
+
+    def abandon(self) -> None:
+        exchange, self._exchange, self._sent = self._exchange, None, None
+        if exchange is not None:
+            with suppress(RuntimeError):  # a broken group must not hide the first error
+                exchange.fail()
+
+    def _check_as_announced(self, found: Gradients | None) -> None:
+        sent, self._sent = self._sent, None
+        if sent is not None and (found is not sent[0] or found.examples != sent[1]):
+            raise RuntimeError(
+                "a hook changed the gradients after minimize had sent them to the other ranks. "
+                "Use opt.backward and opt.step."
+            )
+
+    def _open(self, outline: Outline) -> Exchange | None:
+        """Swaps headers. Returns None if no rank has a gradient."""
+        self._follow_parameters()
+        parameters = self._parameters
+        travelling = [p.requires_grad for p in parameters]
+        if not all(travelling):  # one may have been frozen since its backward pass
+            for i, tensor in enumerate(outline.tensors):
+                travelling[i] = travelling[i] or tensor is not None
+        header = self._header("step")._replace(
+            privacy=digest(outline.terms),
+            travelling=digest(bytes(travelling)),
+            has_gradients=outline.has_gradients,
+            unit=outline.unit,
+            examples=outline.examples,
+            loss_scale=outline.loss_scale or 0,
+        )
+        headers = agree(self._ranks, header)
+        if not any(each.has_gradients for each in headers):
+            return None
+        if any(each.travelling != header.travelling for each in headers):
+            travelling = self._ranks.gather(as_message(travelling)).any(0).tolist()
+        if self._convoy is None or self._convoy.travelling != travelling:
+            cuts = self._partition.cuts if self.sharded else None
+            self._convoy = None  # frees its buffers first
+            squares = self._optimizer._rule.reads_spread and self.count > 1
+            self._convoy = Convoy(parameters, travelling, self._ranks, cuts, squares)
+        self._exchange = Exchange(self._ranks, headers, self._convoy)
+        return self._exchange
+
+    def _header(self, call: str) -> Header:
+        optimizer = self._optimizer
+        progress = optimizer._progress.updates, optimizer._progress.skips, optimizer._scaler.scale
+        layout = self._layout, [buffer.numel() for buffer in optimizer._guard.buffers()]
+        return Header(digest((self._player, call)), digest(progress), digest(layout), 0, 0, False)
+
+    @contextmanager
+    def _telling_others(self, call: str) -> Iterator[None]:
+        """An error inside takes the place of the header that the other ranks wait for."""
+        try:
+            yield
+        except Exception:
+            with suppress(RuntimeError):
+                agree(self._ranks, self._header(call)._replace(failed=True))
+            raise
+
+    def _follow_parameters(self) -> None:
+        roster = self._optimizer._roster
+        if roster.parameters is self._parameters and self._watch.holds():
+            return
+        parameters = self._parameters = roster.parameters
+        self._watch, self._convoy = checks.Watch(parameters), None
+        self._partition.admit(parameters, [p.requires_grad for p in parameters])
+        cuts = [self._partition.cuts[p] for p in parameters] if self.sharded else None
+        self._layout = digest((list(map(contents.describe, parameters, roster.names)), cuts))
+
+    def _weights_digest(self) -> int:
+        if not self._must_compare and self._optimizer._progress.updates % _COMPARE_EVERY:
+            return -1
+        views = [contents.bits(p) for p in self._parameters if p.layout is torch.strided]
+        return digest([int(view.sum(dtype=view.dtype)) for view in views])
+
+    # Sharded state
+
+    def held(self, parameter: Tensor, tensor: Tensor) -> Tensor:
+        if not self.sharded:
+            return tensor
+        if parameter not in self._partition.cuts:
+            self._follow_parameters()
+        return self._partition.cuts[parameter].piece(tensor.detach(), self.rank)
+
+    @property
+    def join_statistics(self) -> Any:  # type: ignore[override]
+        ranks = self._ranks
+        return (lambda statistics: join_shards(ranks.gather(statistics))) if self.sharded else None
+
+    def whole(self, entries: Entries, keys: Collection[str] | None = None) -> Entries:
+        if not self.sharded:
+            self._check_can_save(keys)
+            return entries
+        call = f"gather {keys}"
+        with self._telling_others(call):
+            self._check_can_save(keys)
+        self._follow_parameters()
+        agree(self._ranks, self._header(call))
+        keys = keys or ("master", "average", *self._optimizer._rule.states)
+        held = {p: entries[p] for p in self._parameters if p in entries}
+        return pooling.gather_state(self._ranks, self._partition.cuts, held, keys)
+
+    def loaded(self) -> None:
+        self._must_compare = True
+        if self.rank:  # or gradients that one process kept would count once for each rank
+            self._optimizer._source.let_go()
+
+    def _check_can_save(self, keys: Collection[str] | None) -> None:
+        if keys is None and self.count > 1:
+            self._optimizer._source.refuse_kept("each rank has kept gradients of its own")

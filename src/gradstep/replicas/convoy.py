@@ -1,0 +1,89 @@
+"""The buckets of one optimizer, in the order in which a backward pass fills them."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from gradstep.gradients import Gradients, spread_of
+from gradstep.kernels.element import working_dtype
+from gradstep.replicas.buckets import Bucket, runs
+from gradstep.replicas.partition import Cut
+from gradstep.replicas.ranks import Ranks
+
+
+class Convoy:
+    """Carries the gradients of the parameters that are `travelling`, and their new weights back."""
+
+    @torch.inference_mode(False)  # the buffers outlive an evaluation
+    def __init__(
+        self,
+        parameters: list[Tensor],
+        travelling: Sequence[bool],
+        ranks: Ranks,
+        cuts: Mapping[Tensor, Cut] | None,
+        with_squares: bool,
+    ) -> None:
+        self.parameters, self.travelling = parameters, travelling
+        self._ranks, self._cuts = ranks, cuts
+        self.buckets: list[Bucket] = []
+        self._squares: list[Bucket] = []
+        self._weights: list[Bucket] = []
+        for run in runs(reversed(list(compress(enumerate(parameters), travelling)))):
+            like, dtype = {i: parameters[i] for i in run}, parameters[run[0]].dtype
+            self.buckets.append(bucket := Bucket(like, working_dtype(dtype), ranks, cuts))
+            if with_squares:  # float32 could not hold the square of every finite gradient
+                self._squares.append(Bucket(like, torch.float64, ranks, cuts))
+            if cuts is not None:
+                is_wide = dtype is bucket.flat.dtype
+                self._weights.append(bucket if is_wide else Bucket(like, dtype, ranks, cuts))
+        self._sums = self._own_views(self.buckets)
+        self._spreads = self._own_views(self._squares) if with_squares else None
+
+    @torch.no_grad()
+    def send(self, number: int, terms: Sequence[Gradients], unit: float) -> None:
+        """Starts to sum one bucket over the ranks, in multiples of `unit`."""
+        bucket = self.buckets[number]
+        bucket.fill([(term.tensors, term.unit / unit) for term in terms])
+        if self._squares:
+            examples, squares = sum(term.examples for term in terms), self._squares[number]
+            squares.flat.copy_(bucket.flat).square_().mul_(examples and 1 / examples)
+            squares.start_sum()
+        bucket.start_sum()
+
+    @torch.no_grad()
+    def wait(self) -> None:
+        for bucket in self.buckets + self._squares:
+            bucket.finish_sum()
+
+    @torch.no_grad()
+    def total(self, present: Sequence[bool], unit: float, examples: float) -> Gradients:
+        for bucket, squares in zip(self.buckets, self._squares, strict=False):
+            spread_of(bucket.own, squares.own, examples)
+        tensors = [total if here else None for total, here in zip(self._sums, present, strict=True)]
+        return Gradients(self.parameters, tensors, unit, examples, spreads=self._spreads)
+
+    @torch.no_grad()
+    def gather_weights(self) -> None:
+        assert self._cuts is not None
+        rank, parameters = self._ranks.rank, self.parameters
+        pieces = [
+            cut.piece(parameter, rank) if cut.owner is None else parameter
+            for parameter, cut in zip(
+                parameters, map(self._cuts.__getitem__, parameters), strict=True
+            )
+        ]
+        for bucket in self._weights:
+            bucket.start_gather(pieces)
+        for bucket in self._weights:
+            bucket.finish_gather(parameters)
+
+    def _own_views(self, buckets: list[Bucket]) -> list[Tensor | None]:
+        """By index. A tensor that another rank owns is an empty one here."""
+        views: list[Tensor | None] = [None] * len(self.parameters)
+        for bucket in buckets:
+            own = bucket.own_views()
+            for index in bucket.indices:
+                views[index] = own[index] if index in own else bucket.flat.new_empty(0)
+        return views

@@ -1,0 +1,77 @@
+"""The small collectives of a process group. Nothing that travels is a pickle."""
+
+import os
+import zlib
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def digest(value: object) -> int:
+    """A number that stands for `value` in a message, the same in every process."""
+    return zlib.crc32(repr(value).encode())
+
+
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def join_torchrun() -> None:
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        raise RuntimeError(
+            "gs.AllReduce needs a process group: start the program with torchrun, or call "
+            "torch.distributed.init_process_group first"
+        )
+    # With Gloo beside NCCL, the hosts can talk without waiting for their GPUs.
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+
+
+class Ranks:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+        if self.rank < 0:
+            raise ValueError("this process is not a member of the group that it was given")
+        self.gpu = torch.device("cuda")  # where messages go if the group takes no CPU tensors
+        self._takes_cpu = "cpu" in dist.get_backend_config(group)
+
+    def sendable(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.gpu) if tensor.is_cpu and not self._takes_cpu else tensor
+
+    def start_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Returns a function that waits for every rank's `tensor`, and gives them stacked."""
+        # Unlike a reduction, this keeps a NaN. On Gloo it is twice as fast as `all_gather`.
+        copies = self.sendable(tensor).expand(self.size, *tensor.shape).contiguous()
+        gathered = torch.empty_like(copies)
+        work = dist.all_to_all_single(gathered, copies, group=self.group, async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            return gathered.to(tensor.device)
+
+        return wait
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return self.start_gather(tensor)()
+
+    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
+        return self.gather(as_message(numbers)).tolist()
+
+    def gather_text(self, text: str) -> list[str]:
+        data = text.encode()
+        lengths = [int(length) for (length,) in self.gather_numbers([len(data)])]
+        padded = torch.frombuffer(bytearray(data.ljust(max(lengths) + 1)), dtype=torch.uint8)
+        rows = zip(self.gather(padded), lengths, strict=True)
+        return [row[:length].numpy().tobytes().decode() for row, length in rows]
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's values of a flat tensor of any dtype, which may be overwritten."""
+        data = self.sendable(tensor.view(torch.uint8))
+        dist.broadcast(data, group=self.group, group_src=0)
+        return data.to(tensor.device).view(tensor.dtype)
+
+
+def as_message(numbers: Sequence[float]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu")

@@ -1,0 +1,237 @@
+"""An optimizer whose state, and whose step, are on parameter servers."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradstep.gradients import Gradients
+from gradstep.kernels.gradient_column import check_shape
+from gradstep.optimizer import Optimizer
+from gradstep.replica import Replica
+from gradstep.replicas import contents
+from gradstep.replicas.servers.connection import Connection
+from gradstep.replicas.servers.messages import (
+    Books,
+    Packed,
+    Parcel,
+    Player,
+    Push,
+    Ref,
+    Reply,
+    Terms,
+    Timetable,
+    pack_entry,
+    unpack_entry,
+)
+from gradstep.roster import Roster
+from gradstep.settings import Reading
+from gradstep.source import Source
+from gradstep.state import Entries
+
+
+class Worker(Replica):
+    """`reduce` sends the gradient and leaves nothing to apply here. `publish` takes the reply."""
+
+    def __init__(
+        self,
+        replicas: Any,
+        terms: Terms,
+        connect: Callable[[], Connection],
+        local: Replica,
+        optimizer: Optimizer,
+    ) -> None:
+        self.replicas, self.count, self._terms = replicas, terms.aggregate, terms
+        self._connect, self._local = connect, local  # `local` may be a set of towers
+        self._optimizer: Optimizer = weakref.proxy(optimizer)
+        self._parameters: list[Tensor] = []
+        self._changing: set[int] = set()  # the rows that replies have brought
+        self._just_loaded = False
+        self._reply: Reply | None = None
+        # A GradScaler would otherwise leave out the step that the other workers wait for.
+        optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+
+    def source(self, roster: Roster, must_scale: bool) -> Source:
+        return self._local.source(roster, must_scale)
+
+    def check_private(self) -> None:
+        raise ValueError(
+            "a private optimizer cannot use a parameter server, where the workers that count "
+            "depend on their speed, and so on their data: use gs.AllReduce"
+        )
+
+    @torch.no_grad()
+    def admit(self) -> None:
+        optimizer, roster = self._optimizer, self._optimizer._roster
+        if self._parameters:
+            raise ValueError("under a parameter server, give all groups to the constructor")
+        if optimizer._rule.reads_spread and self._local.count > 1:
+            raise ValueError(
+                f"{optimizer.rule_name()} reads each replica's own gradient, so it takes towers or "
+                "a parameter server, and not both"
+            )
+        self._local.admit()
+        tensors = contents.model_tensors(roster)
+        connection = self._connection = self._connect()
+        self._number, self._parameters = connection.players, roster.parameters
+        self._places = connection.deal(self._parameters)
+        rest = [tensor for tensor in tensors if tensor not in connection.places]
+        description = [
+            *(contents.describe(tensor, name, False) for tensor, name in tensors.items()),
+            f"{optimizer.rule_name()} with groups of {np.bincount(roster.groups).tolist()} tensors",
+            f"the places {self._places}",
+        ]
+        while not (found := connection.call("join", connection.worker, self._number, description)):
+            weights = self._put(lambda rows: {r: Packed.of(self._parameters[r]) for r in rows})
+            player = self._as_player(description)
+            connection.call("add_player", self._number, player, weights, [*map(Packed.of, rest)])
+        connection.count_player()
+        reply, values = found
+        contents.overwrite(rest, map(Packed.tensor, connection.get(values)))
+        optimizer._guard.remember()
+        # Another player may have loaded these, and the program have written to them since.
+        shared = [row for row, p in enumerate(self._parameters) if p in connection.loaded]
+        self._adopt(reply, spared=self._writes(shared))
+        self._changing.clear()
+
+    # The step
+
+    def reduce(self, source: Source, reading: Reading) -> None:
+        optimizer, parameters = self._optimizer, self._parameters
+        if optimizer._roster.parameters is not parameters:
+            raise RuntimeError("under a parameter server, param_groups must keep their parameters")
+        found = source.take_with_others(optimizer) or Gradients(parameters, [], examples=0)
+        gradients = {row: g for row, g in enumerate(found.tensors) if g is not None}
+        if gradients:
+            found.unscale()  # which raises if no example was counted
+        for row, gradient in gradients.items():
+            check_shape(gradient, parameters[row], optimizer._roster.names[row])
+        writes = self._writes(gradients.keys() | self._changing)
+        parcels = self._put(lambda rows: self._parcel(rows, gradients, writes))
+        # After a load the weights are a checkpoint's, and may not replace later ones.
+        version = None if self._terms.asynchronous and not self._just_loaded else self._version
+        push = Push(
+            version, found.unit, found.examples, found.loss_scale, self._timetable(reading), parcels
+        )
+        source.spend()  # so that an interrupt cannot make the gradient count twice
+        self._reply = self._connection.call("push", self._connection.worker, self._number, push)
+
+    def publish(self) -> None:
+        optimizer, reply, self._reply = self._optimizer, self._reply, None
+        assert reply is not None
+        self._adopt(reply)
+        report = optimizer.report = reply.report
+        if reply.rates is None:
+            return
+        if report.applied:
+            optimizer._settings.show(reply.rates)
+            if optimizer._summaries and optimizer._summaries.is_due(report.updates):
+                nothing = Gradients(self._parameters, [None] * len(self._parameters))
+                optimizer._summaries.write(
+                    optimizer._prefix, report, reply.rates, nothing, optimizer._roster
+                )
+        optimizer._progress.check(report)
+
+    @torch.no_grad()
+    def _adopt(self, reply: Reply, spared: Collection[int] = ()) -> None:
+        """Takes the servers' counters and weights. All of those are of one update."""
+        connection = self._connection
+        snapshots = connection.get(reply.weights)  # all of them, before any is written
+        weights = {row: packed for snapshot in snapshots for row, packed in snapshot.items()}
+        if taken := [row for row in weights if row not in spared]:
+            targets = [self._parameters[row] for row in taken]
+            torch._foreach_copy_(targets, [weights[row].tensor() for row in taken])
+            connection.loaded.update((self._parameters[row], weights[row]) for row in taken)
+            torch.clear_autocast_cache()
+            self._local.publish()
+        self._changing.update(weights)
+        self._version, self._just_loaded = reply.version, self._just_loaded and not snapshots
+        for ours, theirs in zip(self._books(), reply.books, strict=True):
+            vars(ours).update(vars(theirs))
+
+    def _writes(self, rows: Iterable[int]) -> dict[int, tuple[Packed | None, Packed]]:
+        """What the program has written to these weights, even through `.data`."""
+        if self._just_loaded:
+            return {row: (None, Packed.of(p)) for row, p in enumerate(self._parameters)}
+        writes: dict[int, tuple[Packed | None, Packed]] = {}
+        for row in rows:
+            parameter = self._parameters[row]
+            now, before = Packed.of(parameter), self._connection.loaded[parameter]
+            if (now.dtype, now.bits.shape) != (before.dtype, before.bits.shape):
+                raise RuntimeError(
+                    f"{self._optimizer._roster.names[row]} has changed its dtype or shape since "
+                    "the servers took it. Cast the model before building the optimizer."
+                )
+            if (where := np.asarray(now.bits != before.bits)).any():
+                writes[row] = Packed(where, torch.bool), Packed(now.bits[where], now.dtype)
+        return writes
+
+    def _parcel(self, rows: list[int], gradients: dict[int, Tensor], writes: Any) -> Parcel:
+        return Parcel(
+            {row: Packed.of(gradients[row]) for row in rows if row in gradients},
+            {row for row in rows if self._parameters[row].requires_grad},
+            {row: writes[row] for row in rows if row in writes},
+        )
+
+    def _put(self, message: Callable[[list[int]], object]) -> dict[int, Ref]:
+        """Stores, for each server, the message about its rows."""
+        rows = defaultdict(list)
+        for row, place in enumerate(self._places):
+            rows[place.server].append(row)
+        return {server: self._connection.put(message(own)) for server, own in rows.items()}
+
+    def _timetable(self, reading: Reading) -> Timetable:
+        if not self._terms.asynchronous:
+            return Timetable(reading)
+        optimizer = self._optimizer
+        rates = [each.schedule for each in optimizer._settings.follow(optimizer.param_groups)]
+        return Timetable(reading, rates, optimizer.average if callable(optimizer.average) else None)
+
+    def _books(self) -> Books:
+        return Books(self._optimizer._progress, self._optimizer._scaler)
+
+    def _as_player(self, description: list[str]) -> Player:
+        optimizer, roster = self._optimizer, self._optimizer._roster
+        backend = "eager" if optimizer._backend == "eager" else "auto"  # servers use their CPUs
+        sizes = [parameter.numel() for parameter in self._parameters]
+        rows = self._places, roster.names, roster.groups, sizes
+        return Player(description, optimizer._rule, backend, *rows, self._books())
+
+    # State
+
+    def whole(self, entries: Entries, keys: Collection[str] | None = None) -> Entries:
+        """Also brings the model up to date, so that it and the state are of one update."""
+        source = self._optimizer._source
+        if keys is None:
+            source.refuse_kept("the servers do not know of this worker's gradients")
+        reply, refs = self._connection.call("read_state", self._number, keys)
+        state = self._connection.get(refs)
+        if source.is_empty():
+            self._adopt(reply._replace(weights=[]) if reply.version == self._version else reply)
+        return {self._parameters[row]: unpack_entry(e) for part in state for row, e in part.items()}
+
+    def loaded(self) -> None:
+        optimizer, parameters = self._optimizer, self._parameters
+        entries, optimizer.state = optimizer.state, defaultdict(dict)
+        self._just_loaded = True
+        writes = self._writes(())
+
+        def message(rows: list[int]) -> object:
+            state = {
+                r: pack_entry(entries[parameters[r]]) for r in rows if parameters[r] in entries
+            }
+            return self._parcel(rows, {}, writes), state
+
+        connection = self._connection
+        self._version, is_first = connection.call(
+            "write_state", connection.worker, self._number, self._books(), self._put(message)
+        )
+        if not is_first:  # or gradients that one process kept would count once for each worker
+            optimizer._source.let_go()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an optimizer on parameter servers cannot be copied: use its state_dict")

@@ -1,0 +1,106 @@
+"""Privacy across ranks. Each test runs on every rank: see conftest.py."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from replica_support import assert_ranks_agree
+from support import assert_identical, assert_same_weights, mlp, snapshot, through_disk
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import gradstep as gs
+
+either_mode = pytest.mark.parametrize("shard", [False, True], ids=["whole", "sharded"])
+
+
+def train(model, opt, data, steps):
+    for lot in opt.privacy.lots(TensorDataset(data), steps, batch_size=2):
+        for (x,) in lot:
+            opt.backward(model(x).square().sum(1))
+        opt.step()
+
+
+def build(model, replicas, **settings):
+    privacy = gs.Privacy(**dict(examples=20, lot_size=3, clip=0.5, noise=1, seed=7) | settings)
+    return gs.Adam(model, lr=0.1, average=0.5, privacy=privacy, replicas=replicas)
+
+
+@either_mode
+def test_with_a_seed_ranks_equal_one_process_and_resume_exactly(size, shard):
+    model, data = mlp(), torch.randn(20, 4)
+    twin, resumed = copy.deepcopy(model), mlp()
+    opt, alone = build(model, gs.AllReduce(shard=shard)), build(twin, None)
+    again = build(resumed, gs.AllReduce(shard=shard))
+    train(model, opt, data, 4)
+    weights, state = through_disk(snapshot(model, opt))
+    resumed.load_state_dict(weights)
+    again.load_state_dict(state)
+    for each in (model, opt), (twin, alone), (resumed, again):
+        train(*each, data, 9)
+    assert_same_weights(model, twin)
+    assert_identical(snapshot(resumed, again), snapshot(model, opt))
+    assert opt.privacy._ledger.releases == alone.privacy._ledger.releases
+
+
+@either_mode
+@pytest.mark.parametrize("rank_with_data", [0, 1])
+def test_noise_is_added_once_whichever_rank_has_examples(size, shard, rank_with_data):
+    model = nn.Linear(200, 200, bias=False)
+    privacy = gs.Privacy(examples=100, lot_size=4, clip=0.5, noise=2)
+    opt = gs.SGD(model, lr=1, privacy=privacy, replicas=gs.AllReduce(shard=shard))
+    before = model.weight.detach().clone()
+    if dist.get_rank() == rank_with_data:
+        opt.backward(model(torch.zeros(2, 200)).sum(1))
+    opt.step()
+    for quarter in (model.weight.detach() - before).chunk(4):
+        assert float(quarter.std()) == pytest.approx(2 * 0.5 / 4, rel=0.06)
+    assert_ranks_agree(model.weight)
+    assert dict(privacy._ledger.releases) == {(1.0, 1.0): 1}
+
+
+def test_without_a_seed_each_example_is_drawn_at_the_charged_rate_and_once(size):
+    privacy, model, lots = gs.Privacy(examples=31, lot_size=7.75, clip=1, noise=1), mlp(), 2000
+    opt = gs.SGD(model, privacy=privacy, replicas=gs.AllReduce())
+    drawn = torch.zeros(lots, 31)
+    for row, lot in zip(drawn, opt.privacy.lots(range(31), lots), strict=False):
+        for indices in lot:
+            row[indices] += 1
+    drawn = gs.all_sum(drawn)
+    assert drawn.max() == 1
+    assert (drawn.mean(0) - 0.25).abs().max() < 6 * (0.25 * 0.75 / lots) ** 0.5
+
+
+def test_a_miscount_on_one_rank_releases_nothing_on_any(size):
+    model = mlp()
+    opt = build(model, gs.AllReduce(), lot_size=20)
+    before = copy.deepcopy(model.state_dict())
+    for (x,) in next(opt.privacy.lots(TensorDataset(torch.randn(20, 4)), 1)):
+        opt.backward(model(x[dist.get_rank() == 1 :]).sum(1))
+    with pytest.raises(RuntimeError, match=r"backward got|rank 1 raised"):
+        opt.step()
+    assert_identical(model.state_dict(), before)
+    assert opt.privacy.epsilon(1e-5) == 0
+
+
+@pytest.mark.parametrize("fault", ["noise", "frozen", "no lot"])
+def test_ranks_must_agree_on_what_is_charged_and_noised(size, fault):
+    model, odd = mlp(), dist.get_rank() == 0
+    opt = build(model, gs.AllReduce(), lot_size=20, noise=0.1 if odd and fault == "noise" else 1)
+    model[0].bias.requires_grad_(not (odd and fault == "frozen"))
+    data = TensorDataset(torch.randn(20, 4))
+    for (x,) in [data[:]] if odd and fault == "no lot" else next(opt.privacy.lots(data, 1)):
+        opt.backward(model(x).sum(1))
+    with pytest.raises(RuntimeError, match=r"differs in its gs\.Privacy"):
+        opt.step()
+
+
+def test_lots_of_the_whole_data_set_are_refused(size):
+    privacy = gs.Privacy(examples=20, lot_size=3, clip=1, noise=1)
+    next(privacy.lots(range(20), 1))
+    with pytest.raises(ValueError, match="before a lot is drawn"):
+        gs.SGD(mlp(), privacy=privacy, replicas=gs.AllReduce())
+    opt = build(mlp(), gs.AllReduce())
+    with pytest.raises(ValueError, match="need the same replicas"):
+        gs.SGD(mlp(), privacy=opt.privacy)

@@ -1,0 +1,156 @@
+import copy
+import math
+
+import pytest
+import torch
+from replica_support import TWO_REPLICA_RUNS, Recorded, gan
+from support import assert_identical, assert_same_weights, loss_of, mlp, snapshot, through_disk
+from torch import nn
+
+import gradstep as gs
+
+COUNTS = [1, 7, 3]
+
+
+@pytest.fixture(
+    params=[
+        ["cpu"] * 3,
+        pytest.param(["cuda", "cuda", "cpu"], marks=pytest.mark.gpu, id="cuda"),
+    ]
+)
+def devices(request):
+    return request.param
+
+
+def build(model, devices=("cpu",) * 3, kind=gs.AdamW, **options):
+    twin = copy.deepcopy(model).to(devices[0])
+    towers = gs.Towers(model, devices)
+    return towers, kind(model, replicas=towers, **options), twin, kind(twin, **options)
+
+
+def losses_of(models, x):
+    parts = zip(models, x.split(COUNTS), strict=True)
+    return [loss_of(model, part.to(next(model.parameters()).device)) for model, part in parts]
+
+
+def test_towers_equal_one_model_on_the_joined_batch(devices):
+    model = mlp()
+    towers, opt, twin, alone = build(model, devices, clip_norm=0.5, average=0.9, loss_scale=8)
+    models = towers.models
+    for x in torch.randn(3, 2, 11, 4):
+        opt.backward(losses_of(models, x[0]), weight=COUNTS)
+        report = opt.minimize(lambda x=x: losses_of(models, x[1]), weight=COUNTS)
+        expected = alone.minimize(loss_of(twin, x.to(devices[0])))
+        assert report.grad_norm == pytest.approx(expected.grad_norm, rel=1e-5)
+    assert models[0] is model and set(opt.state) == set(model.parameters())
+    assert_same_weights(model, twin)
+    for tower in models[1:]:
+        assert_same_weights(tower, model, rtol=0, atol=0, check_device=False)
+    with opt.averaged(), alone.averaged():
+        torch.testing.assert_close(models[2](x), twin(x.to(devices[0])), check_device=False)
+
+
+@pytest.mark.parametrize("run", TWO_REPLICA_RUNS, ids=lambda run: run["class"])
+def test_recorded_runs_of_glow(run, backend):
+    model = Recorded()
+    towers = gs.Towers(model, [model.w.device] * 2)
+    opt = gs.optimizer(run["class"], model, **run["arguments"], replicas=towers, backend=backend)
+    model.assert_follows(run, opt, lambda g: [towers.models[i](g[i]) for i in range(2)])
+
+
+def test_squares_are_of_each_towers_own_mean():
+    model, gradients = Recorded(), torch.randn(2, 2, 7)
+    towers = gs.Towers(model, ["cpu"] * 2)
+    opt = gs.GlowAdam2(model, betas=(0, 0.5), loss_scale=16, replicas=towers)
+    for batch in gradients.tolist():
+        opt.backward([tower(g) for tower, g in zip(towers.models, batch, strict=True)], [1, 3])
+    with pytest.raises(RuntimeError, match="between backward and step"):
+        opt.state_dict()
+    opt.step()
+    expected = 0.5 * torch.tensor([0.25, 0.75]) @ gradients.mean(0).square()
+    torch.testing.assert_close(opt.state[model.w]["exp_avg_sq"], expected)
+
+
+def test_copies_follow_writes_modes_and_freezing():
+    model = nn.Sequential(mlp(), nn.Dropout())
+    model[0][0].requires_grad_(False)
+    towers, opt, twin, alone = build(model)
+    models, other = towers.models, mlp().state_dict()
+    for change in (
+        lambda m: m.eval(),
+        lambda m: m[0].load_state_dict(other),
+        lambda m: [p.data.clamp_(-0.1, 0.1) for p in m.parameters()],
+        lambda m: m.requires_grad_(True),
+        lambda m: m[0][2].requires_grad_(False),
+    ):
+        change(model), change(twin)
+        x = torch.randn(11, 4)
+        opt.minimize(losses_of(models, x), weight=COUNTS)
+        alone.minimize(loss_of(twin, x))
+        assert_same_weights(model, twin)
+    model[0].load_state_dict(other)
+    assert_identical(towers.models[1][0].state_dict(), other)
+
+
+def test_overlapping_players_and_a_loss_that_spans_towers():
+    model, z = gan(), torch.randn(2, 5, 3)
+    twin, towers = copy.deepcopy(model), gs.Towers(model, ["cpu"] * 2)
+    for models, options in (towers.models, {"replicas": towers}), ([twin, twin], {}):
+        g, q = gs.SGD(gs.select(models[0], "gen"), 1, **options), gs.SGD(models[0], 1, **options)
+        a, b = (tower.disc(tower.gen(part)) for tower, part in zip(models, z, strict=True))
+        losses = {g: [a.mean(), b.mean()], q: [(a * b).mean(), (a - b).square().mean()]}
+        if not options:
+            losses = {opt: (first + 3 * second) / 4 for opt, (first, second) in losses.items()}
+        gs.minimize(losses, weight=[1, 3] if options else 1)
+    assert_same_weights(model, twin)
+
+
+def test_an_idle_tower_adds_nothing_and_an_overflow_in_one_skips():
+    model, x = mlp(torch.float16), torch.randn(11, 4)
+    towers, opt, twin, alone = build(model, loss_scale=4)
+    opt.minimize([None, loss_of(towers.models[1], x), torch.tensor(math.nan)], weight=[1, 1, 0])
+    alone.minimize(loss_of(twin, x))
+    x[-1] = math.nan
+    assert not opt.minimize(losses_of(towers.models, x)).applied
+    for tower in towers.models:
+        assert_identical(tower.state_dict(), twin.state_dict())
+
+
+def test_resume_in_mid_step_is_exact():
+    x, model, resumed = torch.randn(11, 4), mlp(torch.bfloat16, norm=False), mlp(torch.bfloat16)
+    (towers, opt, *_), (others, again, *_) = build(model), build(resumed)
+    opt.minimize(losses_of(towers.models, x))
+    opt.backward(losses_of(towers.models, x))
+    weights, state = through_disk(snapshot(model, opt))
+    resumed.load_state_dict(weights)
+    again.load_state_dict(state)
+    opt.minimize(losses_of(towers.models, -x))
+    again.minimize(losses_of(others.models, -x))
+    assert_identical(snapshot(resumed, again), snapshot(model, opt))
+
+
+def test_running_statistics_are_the_first_towers():
+    model, x = nn.BatchNorm1d(4, momentum=1), torch.randn(2, 5, 4)
+    towers = gs.Towers(model, ["cpu"] * 2)
+    gs.SGD(model, replicas=towers).minimize(list(map(loss_of, towers.models, x)))
+    torch.testing.assert_close(model.running_mean, x[0].mean(0))
+    model.eval()
+    assert torch.equal(towers.models[1](x[1]), model(x[1]))
+
+
+def test_what_would_drop_a_gradient_is_refused():
+    model, x = mlp(), torch.randn(11, 4)
+    towers, opt, *_ = build(model)
+    with pytest.raises(ValueError, match="list of 3 losses, not a single one"):
+        opt.minimize(sum(losses_of(towers.models, x)))
+    with pytest.raises(ValueError, match="not a list of 2"):
+        opt.minimize(losses_of(towers.models, x)[:2])
+    with pytest.raises(ValueError, match="one weight or 3"):
+        opt.minimize(losses_of(towers.models, x), weight=[1, 2])
+    with pytest.raises(ValueError, match="was not in the model"):
+        gs.SGD(towers.models[1], replicas=towers)
+    with pytest.raises(ValueError, match=r"use gs\.AllReduce"):
+        gs.SGD(model, replicas=towers, privacy=gs.Privacy(10, 1, 1, 1))
+    loss_of(towers.models[1], x).backward()
+    with pytest.raises(RuntimeError, match="Pass the list of losses"):
+        opt.step()
