@@ -146,7 +146,7 @@ def test_two_threads_can_compile_and_step_privately_at_once():
         torch.manual_seed(0)
         return [(mlp(), torch.randn(rows, 4)) for rows in (3, 5)]
 
-    barrier = threading.Barrier(2, timeout=120)
+    barrier = threading.Barrier(2, timeout=60)
     with ThreadPoolExecutor(2) as pool:
         futures = [pool.submit(train, *job, barrier.wait) for job in jobs()]
     assert_identical([future.result() for future in futures], [train(*job) for job in jobs()])

@@ -1,0 +1,143 @@
+"""Takes a scenario through gradstep's public interface, and notes all that can be seen of it."""
+
+import copy
+
+from scenario import EXAMPLES, LOT_SIZE, OVERWRITTEN, STEPS
+from support import through_disk
+from torch.utils.data import default_collate
+
+import gradstep as gs
+
+
+class Run:
+    """One process with one model. A subclass adds replicas."""
+
+    rank = 0
+
+    def __init__(self, scenario, backend):
+        self.scenario, self.backend = scenario, backend
+        self.build()
+
+    def train(self, resume):
+        """Returns what was seen, and the examples of each lot that this process drew."""
+        scenario, steps, lots = self.scenario, [], []
+        for step in range(STEPS):
+            saves = resume and step == scenario.save_at
+            if saves and not scenario.saves_in_window:
+                self.resume()
+            if step == scenario.overwrite_at:
+                self.model.plain.data.fill_(OVERWRITTEN)
+            if self.privacy:
+                lots.append(self.private_step(step))
+            elif scenario.way == "grad":
+                self.step_from_grad(step)
+            else:
+                self.step(step, resume=saves and scenario.saves_in_window)
+            reports = [describe(opt.report) for opt in self.optimizers]
+            steps.append({"reports": reports, "weights": self.weights()})
+        return {"steps": steps, "players": [*map(self.holdings, self.optimizers)]}, lots
+
+    def build(self):
+        self.model, self.privacy = self.scenario.model(), None
+        if self.scenario.privacy:
+            self.privacy = gs.Privacy(EXAMPLES, LOT_SIZE, noise=0, **self.scenario.privacy)
+        self.replicas = self.new_replicas()
+        self.optimizers = list(map(self.new_optimizer, self.scenario.players))
+
+    def new_replicas(self):
+        return None
+
+    def new_optimizer(self, player):
+        scale = player.loss_scale
+        return gs.optimizer(
+            player.rule,
+            [{"params": gs.select(self.model, *names), "lr": lr} for names, lr in player.groups],
+            clip_norm=player.clip_norm,
+            average=player.average,
+            loss_scale=gs.DynamicScale(**scale) if isinstance(scale, dict) else scale,
+            privacy=self.privacy,
+            replicas=self.replicas,
+            backend=self.backend,
+            **player.settings,
+        )
+
+    def resume(self):
+        """Goes on with new objects, which load in any order."""
+        saved = through_disk([part.state_dict() for part in (self.model, *self.optimizers)])
+        self.build()
+        loads = list(zip((self.model, *self.optimizers), saved, strict=True))
+        self.scenario.random("order").shuffle(loads)
+        for part, state in loads:
+            part.load_state_dict(state)
+
+    def batches(self, step, player):
+        return self.scenario.batches(step, player, self.rank)
+
+    def loss(self, batch):
+        return self.model.loss(batch.gradients)
+
+    def step(self, step, resume):
+        way, players = self.scenario.way, range(len(self.optimizers))
+        queues = [self.batches(step, player) for player in players]
+        finals = [queue.pop(0) if way == "minimize" and queue else None for queue in queues]
+        # The players' micro-batches interleave.
+        turns = [(player, batch) for player in players for batch in queues[player]]
+        self.scenario.random("turns", step).shuffle(turns)
+        for i, (player, batch) in enumerate(turns):
+            self.optimizers[player].backward(self.loss(batch), batch.weight, batch.count)
+            if resume and i == len(turns) // 2:
+                self.resume()
+        if all(final and final.weight == finals[0].weight for final in finals):
+            losses = zip(self.optimizers, map(self.loss, finals), strict=True)
+            gs.minimize(dict(losses), finals[0].weight)
+            return
+        for opt, final in zip(self.optimizers, finals, strict=True):
+            if final:
+                opt.minimize(self.loss(final), final.weight)
+            elif way == "apply":
+                opt.apply(opt.gradients())
+            else:
+                opt.step()
+
+    def step_from_grad(self, step):
+        for player, opt in enumerate(self.optimizers):
+            [batch] = self.batches(step, player)
+            self.model.zero_grad()
+            self.loss(batch).backward()
+            opt.step()
+
+    def private_step(self, step):
+        size = self.scenario.random("batch size").choice([None, 2])
+        lot, drawn = next(self.privacy.lots(range(EXAMPLES), steps=STEPS, batch_size=size)), []
+        for indices in lot:
+            drawn += indices.tolist()
+            for player, opt in enumerate(self.optimizers):
+                rows = [self.scenario.example(step, player, i) for i in indices.tolist()]
+                opt.backward(self.model(default_collate(rows)))
+        for opt in self.optimizers:
+            opt.step()
+        return drawn
+
+    def weights(self):
+        return copy.deepcopy(dict(self.model.state_dict()))
+
+    def holdings(self, opt):
+        """An optimizer's state by name, and the weights inside `averaged()`."""
+        saved, swapped = opt.state_dict(), {}
+        names = [name for group in saved["param_groups"] for name in group["param_names"]]
+        if opt.average is not None:
+            with opt.averaged():
+                swapped = self.weights()
+        return {
+            "state": {names[i]: entry for i, entry in saved["state"].items()},
+            "averaged": swapped,
+        }
+
+
+def describe(report):
+    fields = "applied", "updates", "skips", "loss_scale"
+    seen = {field: getattr(report, field) for field in fields}
+    if report.applied:
+        norms = {name: tensor.norm for name, tensor in report.tensors.items()}
+        seen |= {"grad_norm": report.grad_norm, "norms": norms}
+    return seen

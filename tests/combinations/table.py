@@ -1,0 +1,56 @@
+"""Runs the cells of the manual's table of combinations."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import mlp
+
+import gradstep as gs
+
+PAGE = Path(__file__).parents[2] / "docs" / "combinations.md"
+# For each row, the words with which it is refused.
+REASONS = {
+    "fp16, clip, average": None,
+    "a dynamic scale": "depends on the data",
+    "GlowAdam2": "GlowAdam2",
+    "batch norm": "mix the examples",
+    "bare parameters": "must see the model's layers",
+    "players that overlap": "without shard=True",
+    "privacy": "a private optimizer cannot use",
+}
+
+
+def check_column(title, replicas_for=lambda model: None):
+    """A cell that says yes takes a step, and one that says no is refused at construction."""
+    table = PAGE.read_text("utf-8").replace("`", "").split("\n\n")[2].splitlines()
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table)
+    cells = {row[0]: row[header.index(title)] for row in rows}
+    assert cells.keys() == REASONS.keys()
+    for row, cell in cells.items():
+        model = mlp(torch.float16 if "fp16" in row else torch.float32, norm=row == "batch norm")
+        replicas, private = replicas_for(model), "privacy" in (row, title)
+        if cell == "yes":
+            for opt in _players(row, model, replicas, private):
+                assert opt.minimize(_loss(model, replicas, private)).applied, row
+        else:
+            with pytest.raises((TypeError, ValueError), match=REASONS[row]):
+                _players(row, model, replicas, private)
+
+
+def _players(row, model, replicas, private):
+    options = dict(clip_norm=1, average=0.9, loss_scale=8, replicas=replicas, backend="eager")
+    if private:
+        options["privacy"] = gs.Privacy(100, lot_size=4, clip=1, noise=1)
+    if row == "a dynamic scale":
+        options["loss_scale"] = gs.DynamicScale()
+    kind = gs.GlowAdam2 if row == "GlowAdam2" else gs.Adam
+    shares = {"bare parameters": [model.parameters()], "players that overlap": [model, model[0]]}
+    return [kind(share, **options) for share in shares.get(row, [model])]
+
+
+def _loss(model, replicas, private):
+    x = torch.randn(4, 4).to(model[0].weight.dtype)
+    if isinstance(replicas, gs.Towers):
+        return [tower(x).mean() for tower in replicas.models]
+    return model(x).mean(1 if private else None)
