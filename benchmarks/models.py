@@ -1,4 +1,4 @@
-"""The parameter shapes that steps are timed on."""
+"""The parameter shapes and models that steps are timed on."""
 
 from itertools import pairwise
 
@@ -42,6 +42,19 @@ def parameters(shapes: list, dtype: torch.dtype, device: str = "cpu") -> list[nn
     return [nn.Parameter((0.02 * torch.randn(shape, device=device)).to(dtype)) for shape in shapes]
 
 
+class Stack(nn.Module):
+    """Residual layers of one width. It returns its own loss."""
+
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return x.float().square().mean()
+
+
 class Feed:
     """Stands in for a backward pass: writes the gradients anew, into memory that stays mapped."""
 
@@ -63,6 +76,17 @@ class Feed:
         return _Loss.apply(self, *self.weights)
 
 
+class Fed(Stack):
+    """The same weights, with `Feed` in the place of both passes."""
+
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__(width, layers)
+        self.feed = Feed(list(self.parameters()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.feed.loss()
+
+
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(context, feed, *weights):
@@ -71,4 +95,5 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def backward(context, scale):
-        return None, *context.feed.gradients(float(scale))
+        # As new objects, they can become `.grad` without a copy, as a real pass's can.
+        return None, *map(Tensor.detach, context.feed.gradients(float(scale)))

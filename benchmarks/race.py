@@ -13,15 +13,20 @@ class Contestant(NamedTuple):
     prepare: Callable[[], object] = lambda: None  # before each run, and not timed
 
 
-def race(contestants: dict[str, Contestant], seconds: float, device: str = "cpu") -> dict:
-    """The median time of each contestant's `run`, in seconds."""
+def race(
+    contestants: dict[str, Contestant],
+    seconds: float,
+    device: str = "cpu",
+    agree: Callable[[bool], object] = bool,
+) -> dict:
+    """The median time of each contestant's `run`, in seconds. Ranks `agree` on another round."""
     clock = _time_cuda if device == "cuda" else _time_cpu
     for contestant in contestants.values():
         for _ in range(3):
             clock(contestant)
     times = {name: [] for name in contestants}
     deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 3 or time.perf_counter() < deadline:
+    while rounds < 3 or agree(time.perf_counter() < deadline):
         for name, contestant in contestants.items():
             clock(contestant)  # finds the cache as its rival left it
             times[name] += [clock(contestant) for _ in range(4)]

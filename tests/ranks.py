@@ -1,5 +1,6 @@
 """Runs functions on several Gloo ranks, on loopback and under a time limit."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -93,6 +94,8 @@ def _serve(pipe, rank, size, folder, limit):
     while True:
         try:
             function, args = pipe.recv()
+            if not gc.get_freeze_count():
+                gc.freeze()  # a search of the heap for DDP need not visit torch's own objects
             torch.save(function(*args), result := io.BytesIO())
         except EOFError:
             os._exit(0)

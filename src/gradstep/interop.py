@@ -54,6 +54,12 @@ def step_method(step: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def is_intercepted(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> bool:
+    """Whether a hook or a subclass runs its own code before `step`."""
+    hooks = optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
+    return bool(hooks) or type(optimizer).step is not step
+
+
 def is_probe(optimizer: torch.optim.Optimizer) -> bool:
     """Whether this is the step that `torch.distributed.checkpoint` takes to make state appear.
 

@@ -310,7 +310,7 @@ class Optimizer(torch.optim.Optimizer):
         overlap: Overlap | None = None,
     ) -> Any:
         self._roster.follow(self.param_groups)
-        wrappers.refuse_wrapped(self._roster.parameters, self._roster.names)
+        wrappers.refuse_wrapped(self._roster)
         return self._source.differentiate(loss, weight, count, retain, self._scale_for, overlap)
 
     def _scale_for(self, outputs: list[Tensor]) -> float | None:
@@ -394,8 +394,10 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: Weight = 1) -> dict[Optim
     opened = [optimizer._source for optimizer in losses if optimizer._source.is_empty()]
     try:
         for optimizer in losses:
-            # Only the first player may send early: all ranks must finish its step before the next.
+            # Only the first player may send early, since all ranks finish one step before the next.
             overlap = None if found else optimizer._replica.overlap
+            if overlap and interop.is_intercepted(optimizer, Optimizer.step):
+                overlap = None  # that code may still want to read the gradients, or add to them
             loss = values.pop(0)
             found.append(optimizer._differentiate(loss, weight, True, bool(values), overlap))
         for optimizer in losses:

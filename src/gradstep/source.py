@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -17,8 +18,9 @@ from gradstep.roster import Roster
 from gradstep.scaling import Scaler
 
 ScaleFor = Callable[[list[Tensor]], float | None]
-# Watches the backward pass of a scaled loss, which fills the last of a step's terms.
-Overlap = Callable[[Tensor, Sequence[Gradients]], AbstractContextManager[None]]
+Backward = Callable[[], list[Tensor | None]]
+# Takes a step's last loss, its backward pass, what was kept, and the term that the pass is to fill.
+Overlap = Callable[[Tensor, Backward, Gradients | None, Gradients], None]
 
 _grad = attrgetter("grad")
 _MIXED = (
@@ -87,12 +89,10 @@ class Source:
         self._own_kept()
         loss, parameters = autograd.scaled(loss, scale), roster.parameters
         new = Gradients(parameters, [], weight / (scale or 1), weight if count else 0, scale)
-        if overlap is None:
-            new.tensors = autograd.differentiate(loss, parameters, retain_graph, roster)
-            return new
-        new.tensors = [None] * len(parameters)
-        with overlap(loss, [new] if self.kept is None else [self.kept, new]):
-            new.tensors = autograd.differentiate(loss, parameters, retain_graph, roster)
+        backward = partial(autograd.differentiate, loss, parameters, retain_graph, roster)
+        if overlap is not None:
+            return overlap(loss, backward, self.kept, new)
+        new.tensors = backward()
         return new
 
     def keep(self, new: Any) -> None:

@@ -177,6 +177,8 @@ class State:
             prepared = prepared and has_memory
             if not prepared:
                 self._unprepared.append(i)
+            if replica.sharded and not weight.numel():  # another rank's, so spare its checks
+                keys, prepared, has_average = [], False, False
             columns = [
                 sharded.local(entry.get(key)) if key in keys else None for key in column_keys
             ]

@@ -3,7 +3,8 @@
 import gc
 from collections.abc import Sequence
 from functools import cache
-from weakref import WeakSet
+from operator import attrgetter
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -12,20 +13,26 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradstep import sharded
+from gradstep.roster import Roster
 
 # DDP leaves no mark on its parameters. So we search the heap once for each parameter's sake,
 # which finds copied and unpickled wrappers too, and listen for those that are built later.
 _wrappers = WeakSet[nn.Module]()
 _searched = WeakIdKeyDictionary()
+_cleared = WeakKeyDictionary[Roster, list[Tensor]]()  # lists of which all were searched for
+_hooks = attrgetter("_post_accumulate_grad_hooks")
 
 
-def refuse_wrapped(parameters: Sequence[Tensor], names: Sequence[str]) -> None:
+def refuse_wrapped(roster: Roster) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         return
-    if not all(parameter in _searched for parameter in parameters):
-        _listen()
-        _wrappers.update(_search())
-        _searched.update(dict.fromkeys(parameters))
+    parameters, names = roster.parameters, roster.names
+    if _cleared.get(roster) is not parameters:
+        if not all(parameter in _searched for parameter in parameters):
+            _listen()
+            _wrappers.update(_search())
+            _searched.update(dict.fromkeys(parameters))
+        _cleared[roster] = parameters
     if _first_reduced(parameters, names) is None:
         return
     gc.collect()  # a wrapper that was dropped may linger in a cycle
@@ -41,6 +48,10 @@ def _first_reduced(parameters: Sequence[Tensor], names: Sequence[str]) -> tuple[
     replicated = {id(p) for wrapper in _wrappers for p in wrapper.parameters()}
     # Between forward and backward, FSDP's modules hold plain tensors in the place of the shards.
     gathered = {id(p) for module in sharded.fsdp_modules() for p in module.parameters()}
+    is_plain = set(map(type, parameters)) <= {Tensor, nn.Parameter}
+    is_marked = any(map(_hooks, parameters)) or any(map(vars, parameters))
+    if is_plain and not is_marked and (replicated | gathered).isdisjoint(map(id, parameters)):
+        return None  # the usual answer, without a loop in Python
     for parameter, name in zip(parameters, names, strict=True):
         if id(parameter) in replicated:
             return name, "DistributedDataParallel (DDP)"

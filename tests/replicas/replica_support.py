@@ -6,21 +6,31 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import gradstep as gs
-from gradstep.replicas import buckets
+from gradstep.replicas import buckets, heap, overlap
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "trajectories.json").read_text())
 TWO_REPLICA_RUNS = [run for run in RECORDED["cases"] if run["ranks"] == 2]
+
+_MODES = [], ["shard"], ["shared_memory"], ["shard", "shared_memory"]
+every_mode = pytest.mark.parametrize(
+    "mode", [dict.fromkeys(m, True) for m in _MODES], ids=lambda mode: " ".join(mode) or "plain"
+)
 
 
 def run_seeded(test, arguments):
     """With small buckets, so that the tests' small models have several, and overlap."""
     torch.manual_seed(0)
-    with mock.patch.object(buckets, "BUCKET_SIZE", 16):
+    with (
+        mock.patch.object(buckets, "BUCKET_SIZE", 16),
+        mock.patch.object(overlap, "SMALL", 10),
+        mock.patch.object(heap, "SMALL", 10),
+    ):
         test(**arguments)
 
 

@@ -12,6 +12,7 @@ from replica_support import (
     Recorded,
     assert_ranks_agree,
     collectives,
+    every_mode,
     gan,
     with_twin,
 )
@@ -20,7 +21,6 @@ from torch import nn
 
 import gradstep as gs
 
-either_mode = pytest.mark.parametrize("shard", [False, True], ids=["whole", "sharded"])
 OPTIONS = dict(lr=gs.schedules.inverse_time(0.05, k=0.5), clip_norm=0.5, average=0.9)
 
 
@@ -30,11 +30,11 @@ def my_rows(x, counts=(1, 7, 3)):
     return x[: sum(counts)].split(counts)[dist.get_rank()], x[: sum(counts)]
 
 
-@either_mode
+@every_mode
 @pytest.mark.parametrize("way", ["minimize", "backward", "accumulate", "apply", "ranks differ"])
-def test_ranks_with_1_and_7_examples_equal_one_process(size, shard, way):
+def test_ranks_with_1_and_7_examples_equal_one_process(size, mode, way):
     model = mlp(torch.float64)
-    opt, twin, alone = with_twin(model, replicas=gs.AllReduce(shard=shard), **OPTIONS)
+    opt, twin, alone = with_twin(model, replicas=gs.AllReduce(**mode), **OPTIONS)
     if way == "ranks differ":
         way = ["backward", "accumulate", "minimize"][dist.get_rank()]
     for x in torch.randn(4, 11, 4):
@@ -71,9 +71,9 @@ def test_training_starts_from_the_first_ranks_model(size):
     assert_identical(model.state_dict(), build(0).state_dict())
 
 
-@either_mode
-def test_players_match_one_process_and_only_the_stepping_one_travels(size, shard):
-    model, replicas = gan(), gs.AllReduce(shard=shard)
+@every_mode
+def test_players_match_one_process_and_only_the_stepping_one_travels(size, mode):
+    model, replicas = gan(), gs.AllReduce(**mode)
     twin = copy.deepcopy(model)
 
     def train(model, rows, **options):
@@ -109,13 +109,13 @@ def test_gradients_travel_once_a_step_and_minimize_sends_them_early(size):
         hidden.register_hook(lambda _: before_the_end.extend(sizes))
         opt.minimize(model[1:](hidden).mean())
     assert sizes == once
-    assert sum(p.numel() for p in model[2].parameters()) in before_the_end
+    assert model[2].weight.numel() in before_the_end
 
 
-@either_mode
-def test_batch_norm_twice_and_a_penalty_that_leaves_a_bias_unused(size, shard):
+@every_mode
+def test_batch_norm_twice_and_a_penalty_that_leaves_a_bias_unused(size, mode):
     model = mlp(norm=True)
-    opt = gs.AdamW(model, replicas=gs.AllReduce(shard=shard))
+    opt = gs.AdamW(model, replicas=gs.AllReduce(**mode))
     torch.manual_seed(dist.get_rank())
     opt.minimize(model(torch.randn(5, 4)).mean() - model(torch.randn(5, 4) + 1).mean())
     bias, weight = model[3].bias.clone(), model[3].weight.clone()
@@ -136,10 +136,10 @@ def test_running_statistics_become_the_weighted_mean(size):
     assert torch.equal(model[1].running_mean, held)
 
 
-@either_mode
-def test_ranks_may_use_or_freeze_different_parameters(size, shard):
+@every_mode
+def test_ranks_may_use_or_freeze_different_parameters(size, mode):
     model = nn.ModuleList(nn.Linear(4, 8) for _ in range(4))
-    opt, twin, alone = with_twin(model, replicas=gs.AllReduce(shard=shard))
+    opt, twin, alone = with_twin(model, replicas=gs.AllReduce(**mode))
     x, rank = torch.randn(3, 4), dist.get_rank()
     for step in range(3):
         model[1].requires_grad_(rank == 1 or step == 1)
@@ -149,9 +149,9 @@ def test_ranks_may_use_or_freeze_different_parameters(size, shard):
     assert model[3].weight not in opt.state
 
 
-@either_mode
-def test_ranks_with_3_and_5_batches_both_finish(size, shard):
-    model, replicas = mlp(), gs.AllReduce(shard=shard)
+@every_mode
+def test_ranks_with_3_and_5_batches_both_finish(size, mode):
+    model, replicas = mlp(), gs.AllReduce(**mode)
     opt, twin, alone = with_twin(model, replicas=replicas)
     data = [torch.randn(count, 2, 4) for count in (3, 5, 0)[:size]]
     for x in replicas.padded(data[replicas.rank]):
@@ -166,10 +166,10 @@ def test_ranks_with_3_and_5_batches_both_finish(size, shard):
     assert not opt.report.applied and (opt.report.updates, opt.report.skips) == (5, 0)
 
 
-@either_mode
-def test_one_rank_has_no_loss_and_later_a_nan(size, shard):
+@every_mode
+def test_one_rank_has_no_loss_and_later_a_nan(size, mode):
     model = mlp(torch.float16)
-    opt = gs.Adam(model, average=0.9, replicas=gs.AllReduce(shard=shard))
+    opt = gs.Adam(model, average=0.9, replicas=gs.AllReduce(**mode))
     for step, x in enumerate(torch.randn(6, 3, 4)):
         before = snapshot(model, opt)
         odd = dist.get_rank() == 1
@@ -202,8 +202,8 @@ def test_plain_grads_and_a_grad_scaler_that_overflows_on_one_rank(size):
     assert_same_weights(model, twin)
 
 
-@either_mode
-def test_odd_tensors(size, shard):
+@every_mode
+def test_odd_tensors(size, mode):
     model = nn.ParameterDict(
         {
             "scalar": torch.randn(()),
@@ -215,7 +215,7 @@ def test_odd_tensors(size, shard):
         }
     )
     model.embedding = nn.Embedding(20, 3, sparse=True)
-    opt, twin, alone = with_twin(model, lr=0.1, average=0.5, replicas=gs.AllReduce(shard=shard))
+    opt, twin, alone = with_twin(model, lr=0.1, average=0.5, replicas=gs.AllReduce(**mode))
 
     def loss(model):
         dense = sum(p.float().sin().sum() for name, p in model.items() if name != "embedding")
@@ -229,6 +229,32 @@ def test_odd_tensors(size, shard):
     torch.testing.assert_close(opt.state_dict()["state"], alone.state_dict()["state"])
 
 
+@every_mode
+def test_one_rank_may_move_its_weights(size, mode):
+    model, x = mlp(), torch.randn(3, 4)
+    opt, twin, alone = with_twin(model, replicas=gs.AllReduce(**mode))
+    for _ in range(3):
+        opt.minimize(loss_of(model, x))
+        alone.minimize(loss_of(twin, x))
+        if dist.get_rank() == 1:
+            model[0].weight.data = model[0].weight.data.clone()
+    assert_same_weights(model, twin)
+
+
+def test_the_scale_of_an_earlier_micro_batch_counts(size):
+    narrow, wide = nn.Parameter(torch.ones(1).half()), nn.Parameter(torch.ones(1))
+    opt = gs.SGD([narrow, wide], replicas=gs.AllReduce())
+    opt.backward(narrow.float().sum() / 8)
+    assert opt.minimize(wide.sum()).loss_scale == 2**16
+
+
+def test_a_rank_may_own_nothing(size):
+    w = nn.Parameter(torch.tensor(1.0))
+    opt = gs.SGD([w], lr=1, clip_norm=0.5, replicas=gs.AllReduce(shard=True))
+    assert opt.minimize(2 * w).grad_norm == 2
+    assert w == 0.5
+
+
 def test_a_backward_that_calls_autograd_itself_is_not_sent_in_part(size):
     model = mlp()
     opt, twin, alone = with_twin(model, gs.SGD, lr=1, replicas=gs.AllReduce())
@@ -240,6 +266,18 @@ def test_a_backward_that_calls_autograd_itself_is_not_sent_in_part(size):
 
     opt.minimize(loss(model))
     alone.minimize(loss(twin))
+    assert_same_weights(model, twin)
+
+
+def test_a_step_hook_still_sees_the_gradients_and_may_add_to_them(size):
+    model, x = mlp(), torch.randn(3, 4)
+    opt, twin, alone = with_twin(model, gs.SGD, lr=1, replicas=gs.AllReduce())
+    for each, optimizer in (model, opt), (twin, alone):
+        penalty = each[0].weight.square().sum()
+        optimizer.register_step_pre_hook(
+            lambda o, *_, p=penalty: o.backward(p * o.gradients()["2.weight"].norm(), count=False)
+        )
+        optimizer.minimize(loss_of(each, x))
     assert_same_weights(model, twin)
 
 
@@ -285,21 +323,21 @@ def test_a_checkpoint_loads_at_any_number_of_ranks(size, source, target):
     torch.testing.assert_close(again.state_dict()["state"], opt.state_dict()["state"])
 
 
-@either_mode
+@every_mode
 @pytest.mark.parametrize("run", TWO_REPLICA_RUNS, ids=lambda run: run["class"])
-def test_recorded_runs_of_glow(size, shard, run):
+def test_recorded_runs_of_glow(size, mode, run):
     pair = dist.new_group([0, 1])
     if dist.get_rank() < 2:
-        model, replicas = Recorded(), gs.AllReduce(pair, shard)
+        model, replicas = Recorded(), gs.AllReduce(pair, **mode)
         opt = gs.optimizer(run["class"], model, **run["arguments"], replicas=replicas)
         model.assert_follows(run, opt, lambda gradients: model(gradients[replicas.rank]))
 
 
-@either_mode
+@every_mode
 @pytest.mark.parametrize("magnitude", [1, 1e25])
-def test_squares_are_weighted_unscaled_and_clipped(size, shard, magnitude):
+def test_squares_are_weighted_unscaled_and_clipped(size, mode, magnitude):
     w, gradients = nn.Parameter(torch.zeros(20)), torch.randn(size, 20) * magnitude
-    replicas, weights = gs.AllReduce(shard=shard), torch.tensor([1.0, 7, 3][:size]).double()
+    replicas, weights = gs.AllReduce(**mode), torch.tensor([1.0, 7, 3][:size]).double()
     opt = gs.GlowAdam2([w], betas=(0, 0.5), clip_norm=0.1, loss_scale=64, replicas=replicas)
     for _ in range(2):
         opt.backward((w * gradients[replicas.rank]).sum(), float(weights[replicas.rank]) / 2)

@@ -5,14 +5,12 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from replica_support import assert_ranks_agree
+from replica_support import assert_ranks_agree, every_mode
 from support import assert_identical, assert_same_weights, mlp, snapshot, through_disk
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import gradstep as gs
-
-either_mode = pytest.mark.parametrize("shard", [False, True], ids=["whole", "sharded"])
 
 
 def train(model, opt, data, steps):
@@ -27,12 +25,12 @@ def build(model, replicas, **settings):
     return gs.Adam(model, lr=0.1, average=0.5, privacy=privacy, replicas=replicas)
 
 
-@either_mode
-def test_with_a_seed_ranks_equal_one_process_and_resume_exactly(size, shard):
+@every_mode
+def test_with_a_seed_ranks_equal_one_process_and_resume_exactly(size, mode):
     model, data = mlp(), torch.randn(20, 4)
     twin, resumed = copy.deepcopy(model), mlp()
-    opt, alone = build(model, gs.AllReduce(shard=shard)), build(twin, None)
-    again = build(resumed, gs.AllReduce(shard=shard))
+    opt, alone = build(model, gs.AllReduce(**mode)), build(twin, None)
+    again = build(resumed, gs.AllReduce(**mode))
     train(model, opt, data, 4)
     weights, state = through_disk(snapshot(model, opt))
     resumed.load_state_dict(weights)
@@ -44,12 +42,12 @@ def test_with_a_seed_ranks_equal_one_process_and_resume_exactly(size, shard):
     assert opt.privacy._ledger.releases == alone.privacy._ledger.releases
 
 
-@either_mode
+@every_mode
 @pytest.mark.parametrize("rank_with_data", [0, 1])
-def test_noise_is_added_once_whichever_rank_has_examples(size, shard, rank_with_data):
+def test_noise_is_added_once_whichever_rank_has_examples(size, mode, rank_with_data):
     model = nn.Linear(200, 200, bias=False)
     privacy = gs.Privacy(examples=100, lot_size=4, clip=0.5, noise=2)
-    opt = gs.SGD(model, lr=1, privacy=privacy, replicas=gs.AllReduce(shard=shard))
+    opt = gs.SGD(model, lr=1, privacy=privacy, replicas=gs.AllReduce(**mode))
     before = model.weight.detach().clone()
     if dist.get_rank() == rank_with_data:
         opt.backward(model(torch.zeros(2, 200)).sum(1))

@@ -3,16 +3,18 @@
 import copy
 import os
 import signal
+from unittest import mock
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from replica_support import assert_ranks_agree, gan
+from replica_support import assert_ranks_agree, every_mode, gan
 from support import assert_identical, loss_of, mlp, snapshot
 from torch import nn
 
 import gradstep as gs
+from gradstep.replicas import shared_memory
 
 X = torch.ones(3, 4)
 
@@ -36,23 +38,19 @@ def test_ranks_whose_parameters_differ_are_refused(size, cause):
         gs.SGD(model, replicas=gs.AllReduce())
 
 
-@pytest.mark.parametrize("shard", [False, True])
-@pytest.mark.parametrize("fault", ["in backward", "mixed ways", "a hook adds a loss"])
-def test_a_fault_on_one_rank_moves_none_and_training_goes_on(size, shard, fault):
+@every_mode
+@pytest.mark.parametrize("fault", ["in backward", "mixed ways", "mixed ways, in step"])
+def test_a_fault_on_one_rank_moves_none_and_training_goes_on(size, mode, fault):
     model = mlp()
-    opt = gs.Adam(model, replicas=gs.AllReduce(shard=shard))
+    opt = gs.Adam(model, replicas=gs.AllReduce(**mode))
     opt.minimize(loss_of(model, X))
     before, hidden = snapshot(model, opt), model[0](X)
-    hook = opt.register_step_pre_hook(lambda *_: None)
     if is_odd_one() and fault == "in backward":
         hidden.register_hook(lambda _: torch.ones(2) @ torch.ones(3))
-    elif is_odd_one() and fault == "mixed ways":
-        hook = opt.register_step_pre_hook(lambda *_: loss_of(model, X).backward())
     elif is_odd_one():
-        hook = opt.register_step_pre_hook(lambda *_: opt.backward(loss_of(model, X)))
+        loss_of(model, X).backward()
     with pytest.raises(RuntimeError, match=None if is_odd_one() else "rank 1 raised"):
-        opt.minimize(model[1:](hidden).mean())
-    hook.remove()
+        opt.step() if "in step" in fault else opt.minimize(model[1:](hidden).mean())
     opt.zero_grad()
     assert_identical(snapshot(model, opt), before)
     assert opt.minimize(loss_of(model, X)).updates == 2
@@ -103,6 +101,18 @@ def test_a_save_cannot_hold_one_ranks_gradients_for_all(size):
         opt.backward(loss_of(model, X))
     with pytest.raises(RuntimeError, match="between backward" if is_odd_one() else "rank 1 raised"):
         opt.state_dict()
+
+
+def test_shared_memory_that_one_rank_cannot_have_is_refused_and_leaves_no_file(size, tmp_path):
+    model, folder = mlp(), tmp_path / "missing" if is_odd_one() else tmp_path
+    opt = gs.SGD(model, replicas=gs.AllReduce(shared_memory=True))
+    with (
+        mock.patch.object(shared_memory, "_FOLDER", folder),
+        pytest.raises(RuntimeError, match="all ranks on one machine"),
+    ):
+        opt.minimize(loss_of(model, X))
+    dist.barrier()
+    assert not any(tmp_path.iterdir())
 
 
 def train_until_killed(shard):

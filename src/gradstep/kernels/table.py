@@ -8,7 +8,6 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from gradstep.kernels.eager import EagerExecutor
 from gradstep.kernels.element import MASTER, RATE, working_dtype
 from gradstep.kernels.executor import Executor, Inputs, Row
 from gradstep.kernels.gradient_column import GradientColumn
-from gradstep.kernels.measurement import Measurement, merge
+from gradstep.kernels.measurement import Measurement, Part, merge
 
 
 class Table:
@@ -77,9 +76,11 @@ class Table:
         """Pass 1."""
         if len(self._executors) == 1 and self._reduce is None:
             return Measurement(*self._executors[0].measure())
-        if not self._executors:
-            return Measurement(0.0, np.zeros((len(self.inputs.steps), 3)))
-        return merge([executor.measure() for executor in self._executors], self._reduce)
+        parts: list[Part] = [executor.measure() for executor in self._executors]
+        if not parts:  # every gradient is another process's
+            shape = len(self.inputs.steps), 3
+            parts = [(0.0, self._tensors[0].new_zeros(shape, dtype=torch.float64))]
+        return merge(parts, self._reduce)
 
     def update(self, measurement: Measurement) -> None:
         """Pass 2, which leaves everything as it is if a gradient was not finite."""

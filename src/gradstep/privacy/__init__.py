@@ -4,6 +4,8 @@ What is spent: `privacy` -> `lots`, `ledger`, `accounting`, `randomness`.
 What a step takes: `source` -> `refusals`, `calls`, `clipping`.
 How examples are clipped: `tape` reads the loss's graph, `ownership` finds each example's rows in
 it, `layers` turns those into `terms`, and `replay` covers whatever is left.
+`ownership` leans on `probe`, `mixing`, `routing`, `layout` and `stand_ins`, and `terms` on
+`convolution` and its kernel, `correlation`.
 """
 
 from gradstep.privacy.accounting import epsilon_for_noise, noise_for_budget

@@ -1,6 +1,6 @@
 """Data parallelism. Each kind plugs into the step as a `gradstep.replica.Replica`.
 
-Over ranks: `all_reduce` -> `exchange` (a step's messages) -> `buckets`, `partition`, `ranks`.
+Over ranks: `all_reduce` -> `overlap` -> `exchange` (a step's messages) -> `convoy` -> `buckets`.
 In one process: `towers` -> `mirror`.
 On Ray: `servers`.
 """

@@ -2,7 +2,7 @@
 
 import secrets
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
@@ -18,10 +18,11 @@ from gradstep.replica import Replica
 from gradstep.replicas import contents, pooling
 from gradstep.replicas.convoy import Convoy
 from gradstep.replicas.exchange import Exchange, Header, agree
+from gradstep.replicas.overlap import Overlapped
 from gradstep.replicas.partition import Partition
 from gradstep.replicas.ranks import Ranks, as_message, digest, has_group, join_torchrun
 from gradstep.settings import Reading
-from gradstep.source import Outline, Source
+from gradstep.source import Backward, Outline, Source
 from gradstep.state import Entries
 
 Batch = TypeVar("Batch")
@@ -39,12 +40,21 @@ class AllReduce:
         group: The default is all ranks. If no group is initialised, torchrun's is joined.
         shard: Splits the rule's state, the masters and the average over the ranks. `averaged`
             and `state_dict` must then be called on every rank.
+        shared_memory: For CPU ranks on one Linux machine. They read each other's gradients in
+            place, which is much faster than Gloo's sockets.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None = None, shard: bool = False) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        shard: bool = False,
+        *,
+        shared_memory: bool = False,
+    ) -> None:
         if not has_group():
             join_torchrun()
         self._ranks, self.shard = Ranks(group), bool(shard)
+        self.shared_memory = bool(shared_memory)
         self.rank, self.size = self._ranks.rank, self._ranks.size
 
     def padded(self, batches: Iterable[Batch]) -> Iterator[Batch | None]:
@@ -77,8 +87,8 @@ class _Rank(Replica):
         self._parameters: list[Tensor] = []
         self._watch, self._layout = checks.Watch([]), 0
         self._convoy: Convoy | None = None
+        self._travelling: list[bool] = []  # which parameters the convoy carries
         self._exchange: Exchange | None = None  # from the header to the trailer
-        self._sent: tuple[Gradients, float] | None = None  # by `overlap`, and its examples
         self._has_new_weights = self._must_compare = False
         # A GradScaler would otherwise leave out the step on the one rank that overflowed.
         optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
@@ -89,8 +99,9 @@ class _Rank(Replica):
         ranks.gpu = next((p.device for p in roster.parameters if p.is_cuda), ranks.gpu)
         tensors = contents.model_tensors(roster)
         kind = f"{optimizer.rule_name()} on {len(roster.parameters)} tensors"
+        memory = "shared" if self.replicas.shared_memory else "private"
         lines = [contents.describe(*item) for item in tensors.items()]
-        pooling.check_same(ranks, [*lines, f"{kind} with shard={self.sharded}"])
+        pooling.check_same(ranks, [*lines, f"{kind} with shard={self.sharded} and {memory} memory"])
         pooling.start_from_first(ranks, list(tensors))
         optimizer._guard.remember()
         self._player = ranks.gather_numbers([secrets.randbits(32)])[0][0]
@@ -99,15 +110,15 @@ class _Rank(Replica):
 
     # The step
 
-    @contextmanager
-    def overlap(self, loss: Tensor, terms: Sequence[Gradients]) -> Iterator[None]:
+    def overlap(
+        self, loss: Tensor, backward: Backward, kept: Gradients | None, new: Gradients
+    ) -> None:
+        terms = [new] if kept is None else [kept, new]
         unit, examples = max(term.unit for term in terms), sum(term.examples for term in terms)
-        outline = Outline(True, unit, examples, terms[-1].loss_scale, terms[0].tensors)
-        exchange = self._open(outline)
+        loss_scale = new.loss_scale or terms[0].loss_scale
+        exchange = self._open(Outline(True, unit, examples, loss_scale, terms[0].tensors))
         assert exchange is not None
-        with exchange.overlapping(loss, terms):
-            yield
-        self._sent = terms[0], examples
+        Overlapped(exchange, terms).run(loss, backward)
 
     def reduce(self, source: Source, reading: Reading) -> Gradients | None:
         if self._exchange is None:
@@ -117,7 +128,6 @@ class _Rank(Replica):
                 return None
         try:
             found = source.take_with_others(self._optimizer)
-            self._check_as_announced(found)
         except BaseException:
             self.abandon()
             raise
@@ -137,18 +147,10 @@ class _Rank(Replica):
             self._convoy.gather_weights()
 
     def abandon(self) -> None:
-        exchange, self._exchange, self._sent = self._exchange, None, None
+        exchange, self._exchange = self._exchange, None
         if exchange is not None:
             with suppress(RuntimeError):  # a broken group must not hide the first error
                 exchange.fail()
-
-    def _check_as_announced(self, found: Gradients | None) -> None:
-        sent, self._sent = self._sent, None
-        if sent is not None and (found is not sent[0] or found.examples != sent[1]):
-            raise RuntimeError(
-                "a hook changed the gradients after minimize had sent them to the other ranks. "
-                "Use opt.backward and opt.step."
-            )
 
     def _open(self, outline: Outline) -> Exchange | None:
         """Swaps headers. Returns None if no rank has a gradient."""
@@ -165,17 +167,22 @@ class _Rank(Replica):
             unit=outline.unit,
             examples=outline.examples,
             loss_scale=outline.loss_scale or 0,
+            needs_buckets=self._convoy is None,
         )
         headers = agree(self._ranks, header)
         if not any(each.has_gradients for each in headers):
             return None
         if any(each.travelling != header.travelling for each in headers):
             travelling = self._ranks.gather(as_message(travelling)).any(0).tolist()
-        if self._convoy is None or self._convoy.travelling != travelling:
+        # All ranks build them together, since they may have to map each other's.
+        if any(each.needs_buckets for each in headers) or self._travelling != travelling:
+            self._convoy, self._travelling = None, travelling
+        if self._convoy is None:
             cuts = self._partition.cuts if self.sharded else None
-            self._convoy = None  # frees its buffers first
             squares = self._optimizer._rule.reads_spread and self.count > 1
-            self._convoy = Convoy(parameters, travelling, self._ranks, cuts, squares)
+            self._convoy = Convoy(
+                parameters, travelling, self._ranks, cuts, squares, self.replicas.shared_memory
+            )
         self._exchange = Exchange(self._ranks, headers, self._convoy)
         return self._exchange
 

@@ -1,5 +1,6 @@
 """The buckets of one optimizer, in the order in which a backward pass fills them."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
@@ -9,8 +10,10 @@ from torch import Tensor
 from gradstep.gradients import Gradients, spread_of
 from gradstep.kernels.element import working_dtype
 from gradstep.replicas.buckets import Bucket, runs
+from gradstep.replicas.heap import Heap
 from gradstep.replicas.partition import Cut
 from gradstep.replicas.ranks import Ranks
+from gradstep.replicas.shared_memory import SharedBucket
 
 
 class Convoy:
@@ -24,20 +27,24 @@ class Convoy:
         ranks: Ranks,
         cuts: Mapping[Tensor, Cut] | None,
         with_squares: bool,
+        shared_memory: bool,
     ) -> None:
-        self.parameters, self.travelling = parameters, travelling
-        self._ranks, self._cuts = ranks, cuts
+        self.parameters = parameters
+        kind = SharedBucket if shared_memory else Bucket
+        self._meet = ranks.meet if shared_memory else lambda: None
         self.buckets: list[Bucket] = []
         self._squares: list[Bucket] = []
         self._weights: list[Bucket] = []
         for run in runs(reversed(list(compress(enumerate(parameters), travelling)))):
             like, dtype = {i: parameters[i] for i in run}, parameters[run[0]].dtype
-            self.buckets.append(bucket := Bucket(like, working_dtype(dtype), ranks, cuts))
+            self.buckets.append(bucket := kind(like, working_dtype(dtype), ranks, cuts))
             if with_squares:  # float32 could not hold the square of every finite gradient
-                self._squares.append(Bucket(like, torch.float64, ranks, cuts))
+                self._squares.append(kind(like, torch.float64, ranks, cuts))
             if cuts is not None:
                 is_wide = dtype is bucket.flat.dtype
-                self._weights.append(bucket if is_wide else Bucket(like, dtype, ranks, cuts))
+                self._weights.append(bucket if is_wide else kind(like, dtype, ranks, cuts))
+        self.heap = Heap()
+        self._under_way = deque[Bucket]()
         self._sums = self._own_views(self.buckets)
         self._spreads = self._own_views(self._squares) if with_squares else None
 
@@ -45,17 +52,24 @@ class Convoy:
     def send(self, number: int, terms: Sequence[Gradients], unit: float) -> None:
         """Starts to sum one bucket over the ranks, in multiples of `unit`."""
         bucket = self.buckets[number]
-        bucket.fill([(term.tensors, term.unit / unit) for term in terms])
+        packed = bucket.pack([(term.tensors, term.unit / unit) for term in terms])
         if self._squares:
             examples, squares = sum(term.examples for term in terms), self._squares[number]
-            squares.flat.copy_(bucket.flat).square_().mul_(examples and 1 / examples)
-            squares.start_sum()
-        bucket.start_sum()
+            squares.start_sum(squares.flat.copy_(packed).square_().mul_(examples and 1 / examples))
+        bucket.start_sum(packed)
+        # Until a bucket is finished, the gradient that it was sent from cannot be freed.
+        self._under_way.append(bucket)
+        while self._under_way and self._under_way[0].has_arrived():
+            self._under_way.popleft().finish_sum()
 
     @torch.no_grad()
     def wait(self) -> None:
+        self._under_way.clear()
+        self._meet()
         for bucket in self.buckets + self._squares:
             bucket.finish_sum()
+        if not self._weights:  # each rank has summed its stretch for all
+            self._meet()
 
     @torch.no_grad()
     def total(self, present: Sequence[bool], unit: float, examples: float) -> Gradients:
@@ -66,24 +80,17 @@ class Convoy:
 
     @torch.no_grad()
     def gather_weights(self) -> None:
-        assert self._cuts is not None
-        rank, parameters = self._ranks.rank, self.parameters
-        pieces = [
-            cut.piece(parameter, rank) if cut.owner is None else parameter
-            for parameter, cut in zip(
-                parameters, map(self._cuts.__getitem__, parameters), strict=True
-            )
-        ]
         for bucket in self._weights:
-            bucket.start_gather(pieces)
+            bucket.start_gather(self.parameters)
+        self._meet()
         for bucket in self._weights:
-            bucket.finish_gather(parameters)
+            bucket.finish_gather(self.parameters)
 
     def _own_views(self, buckets: list[Bucket]) -> list[Tensor | None]:
         """By index. A tensor that another rank owns is an empty one here."""
         views: list[Tensor | None] = [None] * len(self.parameters)
         for bucket in buckets:
             own = bucket.own_views()
-            for index in bucket.indices:
+            for index in bucket.rows:
                 views[index] = own[index] if index in own else bucket.flat.new_empty(0)
         return views

@@ -4,20 +4,14 @@ Every rank sends the same sequence, whatever it computed, and whether or not it 
 backward pass. A fault on one rank travels in the header or the trailer, so that all ranks raise.
 """
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from gradstep.gradients import Gradients
 from gradstep.replicas.convoy import Convoy
 from gradstep.replicas.ranks import Ranks, as_message
-
-_backward_pass_id = torch._C._current_graph_task_id
 
 
 class Header(NamedTuple):
@@ -33,6 +27,7 @@ class Header(NamedTuple):
     unit: float = 0
     examples: float = 0
     loss_scale: float = 0
+    needs_buckets: float = 0
 
 
 _IF_DIFFERENT = {
@@ -73,70 +68,43 @@ class Exchange:
     """What follows headers that announced gradients."""
 
     def __init__(self, ranks: Ranks, headers: list[Header], convoy: Convoy) -> None:
-        self.headers, self._ranks, self._convoy = headers, ranks, convoy
+        self.headers, self._ranks, self.convoy = headers, ranks, convoy
         # Where all ranks have one weight and scale, as is usual, nothing has to be multiplied.
         self._unit = max(header.unit for header in headers)
-        self._sent = 0
-
-    @contextmanager
-    def overlapping(self, loss: Tensor, terms: Sequence[Gradients]) -> Iterator[None]:
-        """Sends each bucket as soon as the backward pass has filled it in the last of `terms`."""
-        parameters, arrived = self._convoy.parameters, terms[-1].tensors
-        # The last bucket is full only when the pass ends, so it needs no hooks.
-        waiting = [
-            {index for index in bucket.indices if parameters[index].requires_grad}
-            for bucket in self._convoy.buckets[:-1]
-        ]
-        lock, outermost = threading.Lock(), list[int]()  # each device has a thread
-
-        def arrive(missing: set[int], index: int, gradient: Tensor) -> None:
-            # A function that calls autograd within its backward sees only part of the gradient.
-            if outermost != [_backward_pass_id()]:
-                return
-            with lock:
-                arrived[index] = gradient
-                missing.discard(index)
-                while self._sent < len(waiting) and not waiting[self._sent]:
-                    self._send_next(terms)
-
-        with ExitStack() as hooks:
-            if waiting and loss.requires_grad:
-                hooks.enter_context(
-                    loss.register_hook(lambda _: outermost.append(_backward_pass_id()))
-                )
-                for missing in waiting:
-                    for index in missing:
-                        hook = partial(arrive, missing, index)
-                        hooks.enter_context(parameters[index].register_hook(hook))
-            yield
-        self.send_rest(terms)
-
-    def send_rest(self, terms: Sequence[Gradients]) -> None:
-        while self._sent < len(self._convoy.buckets):
-            self._send_next(terms)
+        self.sent = 0
+        self._present = [False] * len(convoy.parameters)
 
     def finish(self, found: Gradients | None, settings: int, weights: int) -> Gradients:
         """The sums, for each parameter that has a gradient on some rank."""
         self.send_rest([] if found is None else [found])
-        rows = self._trailers(found, [0, settings, weights])
+        rows = self._trailers([0, settings, weights])
         topics = "failed", "settings", "weights"
         _check_rows([dict(zip(topics, row, strict=True)) for row in rows[:, :3].tolist()])
         examples = sum(header.examples for header in self.headers)
-        total = self._convoy.total(rows[:, 3:].any(0).tolist(), self._unit, examples)
+        total = self.convoy.total(rows[:, 3:].any(0).tolist(), self._unit, examples)
         total.loss_scale = max(header.loss_scale for header in self.headers) or None
         return total
 
     def fail(self) -> None:
         """Sends all that the others wait for, and tells them to drop it."""
         self.send_rest([])
-        self._trailers(None, [1, -1, -1])
+        self._trailers([1, -1, -1])
 
-    def _send_next(self, terms: Sequence[Gradients]) -> None:
-        self._convoy.send(self._sent, terms, self._unit)
-        self._sent += 1
+    def send_rest(self, terms: Sequence[Gradients]) -> None:
+        while self.sent < len(self.convoy.buckets):
+            self.send_next(terms)
 
-    def _trailers(self, found: Gradients | None, head: list[int]) -> Tensor:
-        tensors = [None] * len(self._convoy.parameters) if found is None else found.tensors
-        trailers = self._ranks.start_gather(as_message(head + [t is not None for t in tensors]))
-        self._convoy.wait()
+    def send_next(self, terms: Sequence[Gradients]) -> list[int]:
+        """Returns the rows of the bucket."""
+        rows = self.convoy.buckets[self.sent].rows
+        self.convoy.send(self.sent, terms, self._unit)
+        self.sent += 1
+        for term in terms:
+            for row in rows:
+                self._present[row] |= term.tensors[row] is not None
+        return rows
+
+    def _trailers(self, head: list[int]) -> Tensor:
+        trailers = self._ranks.start_gather(as_message(head + self._present))
+        self.convoy.wait()
         return trailers()

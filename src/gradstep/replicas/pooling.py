@@ -57,12 +57,12 @@ def gather_state(
     result = {parameter: dict(entry) for parameter, entry in entries.items()}
     for key in keys:
         parameters = [p for p, entry in entries.items() if entry.get(key) is not None]
-        pieces, wholes = [entries[p][key] for p in parameters], list(map(new_like, parameters))
+        wholes = list(map(new_like, parameters))
+        for parameter, whole in zip(parameters, wholes, strict=True):
+            cuts[parameter].piece(whole, ranks.rank).copy_(entries[parameter][key])
+            result[parameter][key] = whole
         for run in runs(enumerate(wholes)):
             bucket = Bucket({i: parameters[i] for i in run}, wholes[run[0]].dtype, ranks, cuts)
-            bucket.start_gather(pieces)
+            bucket.start_gather(wholes)
             bucket.finish_gather(wholes)
-        for parameter, piece, whole in zip(parameters, pieces, wholes, strict=True):
-            cuts[parameter].piece(whole, ranks.rank).copy_(piece)
-            result[parameter][key] = whole
     return result

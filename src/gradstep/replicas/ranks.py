@@ -59,6 +59,9 @@ class Ranks:
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
         return self.gather(as_message(numbers)).tolist()
 
+    def meet(self) -> None:
+        self.gather_numbers([0])
+
     def gather_text(self, text: str) -> list[str]:
         data = text.encode()
         lengths = [int(length) for (length,) in self.gather_numbers([len(data)])]

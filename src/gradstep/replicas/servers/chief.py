@@ -13,16 +13,17 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import ray
-from ray.exceptions import ObjectLostError, RayError
+from ray.exceptions import RayError
 
 from gradstep.kernels.executor import NORM
 from gradstep.kernels.measurement import Measurement
 from gradstep.replicas.contents import first_difference
-from gradstep.replicas.servers.messages import Books, Player, Push, Ref, Reply, Terms
+from gradstep.replicas.servers.messages import NAMESPACE, Books, Player, Push, Ref, Reply, Terms
 from gradstep.replicas.servers.quorum import Quorum, Ticket, Verdict
 from gradstep.replicas.servers.shard import Shard
 from gradstep.report import Report
@@ -39,6 +40,7 @@ class _Seat:
     servers: list[int]  # those that hold some of its weights
     rest_of_model: Ref  # the first worker's buffers and other parameters
     weights: list[Ref] | None = None  # the latest snapshot
+    rates: list[float] = field(default_factory=list)  # of the last update
     last_load: tuple[int, int] | None = None  # the counts of the checkpoint
     version_at_load: int = 0
     loaders: set[str] = field(default_factory=set)
@@ -52,9 +54,10 @@ class Chief:
         self._quorum = Quorum(terms.workers, terms.aggregate)
         self._own = Shard(0, terms.aggregate)
         # These end with the chief. Their names are for `ray list actors`.
-        actor = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Shard)
+        actor: Any = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Shard)
+        named = partial(actor.options, namespace=NAMESPACE)
         self._others = {
-            i: actor.options(name=f"{name}/{i}/{secrets.token_hex(4)}").remote(i, terms.aggregate)
+            i: named(name=f"{name}/{i}/{secrets.token_hex(4)}").remote(i, terms.aggregate)
             for i in range(1, terms.servers)
         }
         self._seats: dict[int, _Seat] = {}
@@ -115,7 +118,7 @@ class Chief:
                     return self._update(number)
                 case Verdict.WAIT if reply := self._wait(number, ticket):
                     return reply
-            self._discard(number, [ticket])
+            self._discard([ticket])
             return self._reply(number, stale=True)
 
     def read_state(self, number: int, keys: Collection[str] | None) -> tuple[Reply, list[Ref]]:
@@ -138,11 +141,11 @@ class Chief:
                 with self._writing():
                     self._on_servers(seat, "write_state", number, refs=state)
                 tickets = self._quorum.take(number)
-                self._discard(number, tickets)
+                self._discard(tickets)
                 self._release(tickets, None)
                 self._quorum.versions[number] += 1
                 seat.books, seat.last_load, seat.loaders = books, counts, set()
-                seat.version_at_load = self._quorum.versions[number]
+                seat.version_at_load, seat.rates = self._quorum.versions[number], []
             seat.loaders.add(worker)
             return seat.version_at_load, is_first
 
@@ -169,8 +172,10 @@ class Chief:
             progress.count(report.applied)
             if loss_scale:
                 scaler.adapt(report.applied)
-            self._quorum.versions[number] += report.applied
-        reply = self._reply(number)._replace(report=report, rates=reading.rates)
+        if report.applied:
+            self._quorum.versions[number] += 1
+            seat.rates = reading.rates
+        reply = self._reply(number)._replace(report=report)
         self._release(tickets, reply)
         return reply
 
@@ -191,7 +196,7 @@ class Chief:
                 last_hope = now if quorum.can_complete(number) else last_hope
                 if now - last_hope > self._patience or now - start > self._timeout:
                     quorum.withdraw(ticket)
-                    self._discard(number, [ticket])
+                    self._discard([ticket])
                     raise RuntimeError(self._why_no_update(is_lost=last_hope < now))
                 self._changed.wait(_POLL)
             self._check_health()
@@ -221,18 +226,16 @@ class Chief:
         progress, scaler = seat.books
         report = Report((progress.updates, progress.skips), stale=stale)
         books = Books(copy.copy(progress), copy.copy(scaler))  # a reply outlives the lock
-        return Reply(self._quorum.versions[number], books, report, weights)
+        return Reply(self._quorum.versions[number], books, report, weights, seat.rates)
 
     # The servers
 
     def _stage(self, seat: _Seat, ticket: Ticket, push: Push) -> None:
-        try:
-            self._on_servers(seat, "stage", ticket, refs=push.parcels)
-        except ObjectLostError:  # with its worker
-            self._on_servers(seat, "discard", [ticket])
-            raise
+        if not all(self._on_servers(seat, "stage", ticket, refs=push.parcels)):
+            self._discard([ticket])
+            raise RuntimeError("a gradient was lost on its way, with its worker or its machine")
 
-    def _discard(self, number: int, tickets: list[Ticket]) -> None:
+    def _discard(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:
             self._pushes.pop(ticket, None)
         self._own.discard(tickets)
@@ -251,8 +254,6 @@ class Chief:
             calls = [getattr(self._others[i], method).remote(*given(i)) for i in seat.servers if i]
             own = [getattr(self._own, method)(*given(0))] if 0 in seat.servers else []
             return own + (ray.get(calls, timeout=self._timeout) if calls else [])
-        except ObjectLostError:
-            raise
         except RayError as error:
             self._break(f"one of them has died or failed ({error})")
             raise RuntimeError(self._fault) from None

@@ -11,9 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from gradstep.extras import require
-from gradstep.replicas.servers.messages import Packed, Place, Ref, Terms
+from gradstep.replicas.servers.messages import NAMESPACE, Packed, Place, Ref, Terms
 
-_NAMESPACE = "gradstep"  # so that workers find the servers from any Ray job
 _LONGEST_SILENCE = 10.0  # seconds, after which a worker is taken for dead
 
 
@@ -32,7 +31,7 @@ def end_servers(name: str, timeout: float) -> None:
     ray, deadline = started_ray(), time.monotonic() + timeout
     with suppress(ValueError):  # which says that the name is free
         while time.monotonic() < deadline:
-            ray.kill(ray.get_actor(name, _NAMESPACE))
+            ray.kill(ray.get_actor(name, NAMESPACE))
             time.sleep(0.05)
         raise RuntimeError(f"the parameter servers {name!r} did not end in {timeout:g} s")
 
@@ -52,7 +51,7 @@ class Connection:
         # A thread for each worker that waits, each that died waiting, and each heartbeat.
         actor = ray.remote(num_cpus=0, max_concurrency=4 * terms.workers + 8)(Chief)
         self._chief = actor.options(
-            name=name, namespace=_NAMESPACE, lifetime="detached", get_if_exists=True
+            name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True
         ).remote(name, terms, timeout, min(_LONGEST_SILENCE, timeout / 4))
         self._patience = self.call("greet", terms)
         self._heart: threading.Thread | None = None

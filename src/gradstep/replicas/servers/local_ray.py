@@ -5,6 +5,7 @@ import site
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,28 +26,35 @@ def local_ray(**options: Any) -> Iterator[Any]:
     A plain `ray.init()` listens on every interface, finds its address through a public one, and
     asks cloud providers' metadata services. `options` go to `ray.init`, such as `num_cpus`.
     """
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
-        # Where Ray finds this file, it does not ask which cloud it is in.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        with _environment(**_SETTINGS, HOME=home, PYTHONUSERBASE=site.getuserbase()):
-            ray = require("ray", "ray")
-            if ray._private.ray_constants.ENABLE_RAY_CLUSTER or ray.is_initialized():
-                raise RuntimeError(
-                    "Ray was imported or started before gs.local_ray(), so it would not stay on "
-                    "this machine. Use the module that `with gs.local_ray() as ray:` gives, or "
-                    "set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before the import."
-                )
-            try:
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    _node_ip_address="127.0.0.1",
-                    _temp_dir=home,
-                    **options,
-                )
-                yield ray
-            finally:
-                ray.shutdown()
+    home = _private_home().name
+    with _environment(**_SETTINGS, HOME=home, PYTHONUSERBASE=site.getuserbase()):
+        ray = require("ray", "ray")
+        if ray._private.ray_constants.ENABLE_RAY_CLUSTER or ray.is_initialized():
+            raise RuntimeError(
+                "Ray was imported or started before gs.local_ray(), so it would not stay on this "
+                "machine. Use the module that `with gs.local_ray() as ray:` gives, or set "
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before the import."
+            )
+        try:
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=home,
+                **options,
+            )
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+@cache
+def _private_home() -> tempfile.TemporaryDirectory[str]:
+    """One for the whole process, because Ray remembers the token that it writes there."""
+    home = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
+    # Where Ray finds this file, it does not ask which cloud it is in.
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    return home
 
 
 @contextmanager

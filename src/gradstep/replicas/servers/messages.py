@@ -18,6 +18,7 @@ from gradstep.settings import Reading
 from gradstep.state import Entry
 
 Ref = Any  # a ray.ObjectRef
+NAMESPACE = "gradstep"  # so that workers find the servers from any Ray job
 
 
 class Packed(NamedTuple):
@@ -130,4 +131,4 @@ class Reply(NamedTuple):
     books: Books
     report: Report
     weights: list[Ref]  # each a dict by row. Empty if the worker's own are still current.
-    rates: list[float] | None = None  # of the update, if there was one
+    rates: list[float]  # of the last update, if there was one

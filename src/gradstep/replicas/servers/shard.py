@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import ray
@@ -40,9 +41,11 @@ class Shard:
                 rows[row] = self._weights[slot]
         self._players[number] = _Part(player, rows, self._replica)
 
-    def stage(self, ticket: Ticket, parcel: list[Ref]) -> None:
+    def stage(self, ticket: Ticket, parcel: list[Ref]) -> bool:
         """Pins a gradient in this machine's store, where it then outlives its worker."""
-        self._staged[ticket] = ray.get(parcel[0])
+        with suppress(ray.exceptions.ObjectLostError):
+            self._staged[ticket] = ray.get(parcel[0])
+        return ticket in self._staged
 
     def discard(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:

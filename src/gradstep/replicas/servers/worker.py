@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradstep.gradients import Gradients
 from gradstep.kernels.gradient_column import check_shape
+from gradstep.links import same_objects
 from gradstep.optimizer import Optimizer
 from gradstep.replica import Replica
 from gradstep.replicas import contents
@@ -102,7 +103,7 @@ class Worker(Replica):
 
     def reduce(self, source: Source, reading: Reading) -> None:
         optimizer, parameters = self._optimizer, self._parameters
-        if optimizer._roster.parameters is not parameters:
+        if not same_objects(optimizer._roster.parameters, parameters):
             raise RuntimeError("under a parameter server, param_groups must keep their parameters")
         found = source.take_with_others(optimizer) or Gradients(parameters, [], examples=0)
         gradients = {row: g for row, g in enumerate(found.tensors) if g is not None}
@@ -125,16 +126,12 @@ class Worker(Replica):
         assert reply is not None
         self._adopt(reply)
         report = optimizer.report = reply.report
-        if reply.rates is None:
-            return
-        if report.applied:
-            optimizer._settings.show(reply.rates)
-            if optimizer._summaries and optimizer._summaries.is_due(report.updates):
-                nothing = Gradients(self._parameters, [None] * len(self._parameters))
-                optimizer._summaries.write(
-                    optimizer._prefix, report, reply.rates, nothing, optimizer._roster
-                )
-        optimizer._progress.check(report)
+        summaries, roster = optimizer._summaries, optimizer._roster
+        if summaries and summaries.is_due(report.updates):
+            elsewhere = Gradients(self._parameters, [None] * len(self._parameters))
+            summaries.write(optimizer._prefix, report, reply.rates, elsewhere, roster)
+        if not report.applied and report.tensors:
+            optimizer._progress.check(report)
 
     @torch.no_grad()
     def _adopt(self, reply: Reply, spared: Collection[int] = ()) -> None:
@@ -150,6 +147,7 @@ class Worker(Replica):
             self._local.publish()
         self._changing.update(weights)
         self._version, self._just_loaded = reply.version, self._just_loaded and not snapshots
+        self._optimizer._settings.show(reply.rates)
         for ours, theirs in zip(self._books(), reply.books, strict=True):
             vars(ours).update(vars(theirs))
 

@@ -1,0 +1,76 @@
+"""A backward pass that sends each bucket off as soon as it is full."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from gradstep.gradients import Gradients
+from gradstep.replicas.exchange import Exchange
+from gradstep.replicas.heap import SMALL
+from gradstep.source import Backward
+
+_backward_pass_id = torch._C._current_graph_task_id
+
+
+class Overlapped:
+    """Fills the last of `terms`, and frees its gradients as they go.
+
+    Holding them all beside the buckets would double their memory.
+    """
+
+    def __init__(self, exchange: Exchange, terms: Sequence[Gradients]) -> None:
+        self._exchange, self._terms, self._convoy = exchange, terms, exchange.convoy
+        parameters, buckets = self._convoy.parameters, self._convoy.buckets
+        self._arrived: list[Tensor | None] = [None] * len(parameters)
+        terms[-1].tensors = self._arrived
+        # The last bucket is full only when the pass ends, so its hooks would only free memory.
+        # That pays if the average tensor is not small: a hook costs as much as sending such a one.
+        self._frees = sum(len(b.flat) for b in buckets) > SMALL * sum(len(b.rows) for b in buckets)
+        self._missing = [
+            {row for row in bucket.rows if parameters[row].requires_grad}
+            for bucket in (buckets if self._frees else buckets[:-1])
+        ]
+        self._hooked: set[int] = set()
+        self._lock = threading.Lock()  # each device has a thread
+        self._pass_id: int | None = None
+
+    def run(self, loss: Tensor, backward: Backward) -> None:
+        with ExitStack() as hooks:
+            if self._missing and loss.requires_grad:
+                hooks.enter_context(loss.register_hook(self._begin))
+                for missing in self._missing:
+                    for row in missing:
+                        hook = partial(self._arrive, missing, row)
+                        hooks.enter_context(self._convoy.parameters[row].register_hook(hook))
+            for row, gradient in enumerate(backward()):
+                if row not in self._hooked:
+                    self._arrived[row] = gradient
+        self._exchange.send_rest(self._terms)
+
+    def _begin(self, gradient: Tensor) -> None:
+        self._pass_id = _backward_pass_id()
+
+    def _arrive(self, missing: set[int], row: int, gradient: Tensor) -> Tensor | None:
+        # A function that calls autograd within its backward sees only part of the gradient.
+        if _backward_pass_id() != self._pass_id:
+            return None
+        exchange, frees = self._exchange, self._frees and not gradient.is_sparse
+        with self._lock:
+            is_on_heap = frees and gradient.is_cpu
+            self._arrived[row] = self._convoy.heap.tidy(gradient, row) if is_on_heap else gradient
+            self._hooked.add(row)
+            missing.discard(row)
+            while exchange.sent < len(self._missing) and not self._missing[exchange.sent]:
+                for sent in exchange.send_next(self._terms):
+                    self._arrived[sent] = None
+        return _stand_in(gradient.shape, gradient.dtype, gradient.device) if frees else None
+
+
+@lru_cache(maxsize=1024)
+def _stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What autograd keeps in a gradient's place. It takes no memory."""
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)

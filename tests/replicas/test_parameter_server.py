@@ -1,0 +1,192 @@
+"""What servers compute. They are Ray actors; these workers are threads, which start sooner."""
+
+import copy
+import math
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from replica_support import TWO_REPLICA_RUNS, Recorded, gan
+from support import assert_identical, assert_same_weights, loss_of, mlp, snapshot, through_disk
+
+import gradstep as gs
+
+OPTIONS = dict(lr=gs.schedules.inverse_time(0.05, k=0.5), clip_norm=0.5, average=0.9)
+
+
+@pytest.fixture
+def servers(ray, request):
+    """Makes one `gs.ParameterServer` for each worker, all of the test's name."""
+
+    def make(workers, *args, **kwargs):
+        name = request.node.name
+        return [gs.ParameterServer(name, workers, *args, **kwargs) for _ in range(workers)]
+
+    yield make
+    make(1)[0].shutdown()
+
+
+def at_once(function, *columns):
+    with ThreadPoolExecutor(len(columns[0])) as pool:
+        return list(pool.map(function, *columns))
+
+
+def test_overlapping_players_on_two_servers_equal_one_process(servers):
+    def players(model, **options):
+        options |= OPTIONS | {"loss_scale": gs.DynamicScale(4, growth_interval=2)}
+        return gs.TFAdam(gs.select(model, "gen"), **options), gs.AdamW(model, **options)
+
+    def train(model, optimizers, batches):
+        (g, q), reports = optimizers, []
+        for z in batches:
+            fake = model.disc(model.gen(z))
+            reports += gs.minimize(
+                {g: F.softplus(fake).mean(), q: fake.tanh().mean()}, len(z)
+            ).values()
+            model.disc[0].weight.data.clamp_(-0.3, 0.3)
+        return [(r.applied, r.updates, r.skips, r.loss_scale) for r in reports], reports[-1]
+
+    models, batches = [gan(), gan()], torch.randn(5, 8, 3)
+    batches[2, 0, 0] = math.nan
+    twin = copy.deepcopy(models[0])
+    workers = [players(m, replicas=s) for m, s in zip(models, servers(2, servers=2), strict=True)]
+    expected, last = train(twin, alone := players(twin), batches)
+    for found, report in at_once(train, models, workers, batches.split([1, 7], 1)):
+        assert found == expected
+        torch.testing.assert_close(report.tensors, last.tensors, rtol=1e-4, atol=1e-7)
+    assert_same_weights(models[0], twin)
+    assert_identical(models[0].state_dict(), models[1].state_dict())
+    for opt, reference in zip(workers[1], alone, strict=True):
+        ours, theirs = opt.state_dict(), reference.state_dict()
+        assert ours["param_groups"] == theirs["param_groups"]
+        torch.testing.assert_close(ours["state"], theirs["state"])
+        with opt.averaged(), reference.averaged():
+            assert_same_weights(models[1], twin)
+
+
+def test_a_lone_worker_with_shared_masters_equals_one_process_bit_for_bit(servers):
+    model, x = mlp(torch.float16, norm=True), torch.randn(4, 6, 4)
+    twin, (server,) = copy.deepcopy(model), servers(1)
+    states = []
+    for m, replicas in (model, pickle.loads(pickle.dumps(server))), (twin, None):
+        m[0].bias.requires_grad_(False)
+        a, b = gs.Adam(m, average=0.5, replicas=replicas), gs.SGD(m[3], replicas=replicas)
+        for step, batch in enumerate(x):
+            m[0].bias.requires_grad_(step > 1)
+            a.minimize(loss_of(m, batch) / 100)
+            b.minimize(loss_of(m, batch) / 100)
+        a.step()
+        states.append([m.state_dict(), a.state_dict(), b.state_dict(), a.report.applied])
+    assert_identical(*states)
+
+
+def test_workers_give_several_gradients_if_an_update_needs_more(servers):
+    models, x = [mlp(), mlp()], torch.randn(4, 5, 4)
+    twin = copy.deepcopy(models[0])
+    a, b = (gs.SGD(m, 1, replicas=s) for m, s in zip(models, servers(2, 3), strict=True))
+    first = a.minimize(loss_of(models[0], x[0]))
+    assert (first.applied, first.stale, first.updates) == (False, False, 0)
+    b.minimize(loss_of(models[1], x[1]))
+    assert b.minimize(loss_of(models[1], x[2])).applied
+    late = a.minimize(loss_of(models[0], x[3]))
+    assert (late.applied, late.stale, late.updates) == (False, True, 1)
+    gs.SGD(twin, 1).minimize(loss_of(twin, x[:3]))
+    for model in models:
+        assert_same_weights(model, twin)
+
+
+def test_asynchronous_gradients_are_applied_as_they_come_at_the_servers_rate(servers):
+    models, rates = [Recorded(), Recorded()], [1.0, 0.1, 0.01, 0.001]
+    start, summaries = models[0].w.detach().clone(), gs.TensorBoard(mock.Mock(), every=3)
+    a, b = (
+        gs.SGD(model, rates.__getitem__, replicas=server, summaries=summaries)
+        for model, server in zip(models, servers(2, asynchronous=True), strict=True)
+    )
+    reports = [opt.minimize(models[opt is b]([1.0] * 7)) for opt in (a, a, b)]
+    assert [(r.applied, r.stale, r.updates) for r in reports] == [
+        (True, False, n) for n in (1, 2, 3)
+    ]
+    torch.testing.assert_close(models[1].w.detach(), start - 1.11)
+    summaries.writer.add_scalar.assert_any_call("gradstep_2/lr", 0.01, 3)
+    # A save brings the model up to date, so that the two belong together.
+    assert a.state_dict()["param_groups"][0]["gradstep"]["updates"] == 3
+    assert torch.equal(models[0].w, models[1].w)
+
+
+def test_recorded_runs_of_glow(servers):
+    def follow(worker, server):
+        kept = []
+        for run in TWO_REPLICA_RUNS:
+            model = Recorded()
+            kept.append(gs.optimizer(run["class"], model, **run["arguments"], replicas=server))
+            model.assert_follows(run, kept[-1], lambda g, model=model: model(g[worker]))
+        return [opt.updates for opt in kept]
+
+    assert at_once(follow, [0, 1], servers(2))[0] == [len(r["weights"]) for r in TWO_REPLICA_RUNS]
+
+
+def test_a_worker_spreads_its_batch_over_towers(servers):
+    model, x = mlp(), torch.randn(3, 8, 4)
+    twin, towers = copy.deepcopy(model), gs.Towers(model, ["cpu"] * 2)
+    (server,) = servers(1, towers=towers)
+    with pytest.raises(ValueError, match="towers or a parameter server"):
+        gs.GlowAdam2(model, replicas=server)
+    opt, alone = gs.AdamW(model, replicas=server, **OPTIONS), gs.AdamW(twin, **OPTIONS)
+    for batch in x:
+        opt.minimize(list(map(loss_of, towers.models, batch.split([1, 7]))), [1, 7])
+        alone.minimize(loss_of(twin, batch))
+    assert_same_weights(towers.models[1], twin)
+
+
+@pytest.mark.parametrize("model_first", [True, False])
+def test_a_late_worker_that_loads_the_same_checkpoint_undoes_nothing(servers, model_first):
+    source, x = mlp(torch.bfloat16), torch.randn(5, 3, 4)
+    alone = gs.Adam(source, **OPTIONS)
+    alone.minimize(loss_of(source, x[0]))
+    weights, state = through_disk(snapshot(source, alone))
+
+    def resume(server):
+        model = mlp(torch.bfloat16)
+        opt = gs.Adam(model, replicas=server, **OPTIONS)
+        loads = [(model, weights), (opt, state)]
+        for target, saved in loads if model_first else reversed(loads):
+            target.load_state_dict(saved)
+        return model, opt
+
+    early, late = servers(2, asynchronous=True)
+    model, opt = resume(early)
+    for batch in x[1:4]:
+        opt.minimize(loss_of(model, batch))
+        alone.minimize(loss_of(source, batch))
+    model, opt = resume(late)
+    assert opt.minimize(loss_of(model, x[4])).stale
+    assert_identical(snapshot(model, opt), snapshot(source, alone))
+
+
+def test_refusals(servers):
+    model, (first, second) = mlp(), servers(2, 1)
+    opt = gs.SGD(model, replicas=first, max_skips=2)
+    with pytest.raises(ValueError, match=r"'0.weight' of torch.float32.*it has .*float16"):
+        gs.SGD(mlp(torch.float16), replicas=second)
+    with pytest.raises(ValueError, match=r"they have SGD.*it has Adam"):
+        gs.Adam(mlp(), replicas=second)
+    with pytest.raises(ValueError, match="this worker asks for"):
+        gs.SGD(mlp(), replicas=servers(3)[0])
+    with pytest.raises(ValueError, match="one and the same replicas object"):
+        gs.SGD(model[0], replicas=second)
+    with pytest.raises(ValueError, match="cannot use a parameter server"):
+        gs.SGD(mlp(), replicas=second, privacy=gs.Privacy(10, 1, 1, 1))
+    with pytest.raises(ValueError, match="all groups to the constructor"):
+        opt.add_param_group({"params": mlp()})
+    opt.backward(loss_of(model, torch.ones(4)) * math.nan)
+    with pytest.raises(RuntimeError, match="between backward and step"):
+        opt.state_dict()
+    opt.step()
+    with pytest.raises(RuntimeError, match=r"2 steps in a row.*0.weight"):
+        opt.minimize(loss_of(model, torch.ones(4)) * math.nan)
+    first.shutdown()
+    with pytest.raises(RuntimeError, match="was shut down"):
+        opt.minimize(loss_of(model, torch.ones(4)))

@@ -1,0 +1,146 @@
+"""Workers and servers that are late, leave or die. All of them are Ray processes."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+from support import loss_of, mlp
+from torch import nn
+
+import gradstep as gs
+
+OPTIONS = dict(lr=0.05, clip_norm=0.5, average=0.9)
+
+
+class Worker:
+    def join(self, server, weights=None, state=None):
+        self.model = mlp()
+        if weights:
+            self.model.load_state_dict(weights)
+        self.opt = gs.AdamW(self.model, replicas=server, **OPTIONS)
+        if state:
+            self.opt.load_state_dict(state)
+
+    def step(self, x):
+        report = self.opt.minimize(loss_of(self.model, x), weight=len(x))
+        return report.applied, report.stale, report.updates
+
+    def die_in_mid_push(self, x, after_the_call):
+        import ray
+
+        put, parcels = ray.put, []
+
+        def put_and_die(value):
+            if parcels:
+                os.kill(os.getpid(), signal.SIGKILL)
+            parcels.append(put(value))
+            return parcels[0]
+
+        if after_the_call:
+            ray.get = lambda *args, **kwargs: os.kill(os.getpid(), signal.SIGKILL)
+        else:
+            ray.put = put_and_die
+        self.step(x)
+
+    def save(self):
+        state = self.opt.state_dict()
+        return self.model.state_dict(), state
+
+    def leave(self):
+        del self.opt
+
+
+@pytest.fixture
+def hire(ray):
+    """Starts workers. Each goes, and the servers with them, when the test ends."""
+    actors, servers = [], []
+
+    def start(server, count, *checkpoint):
+        new = [ray.remote(num_cpus=0)(Worker).remote() for _ in range(count)]
+        actors.extend(new), servers.append(server)
+        ray.get([actor.join.remote(server, *checkpoint) for actor in new])
+        return new
+
+    yield start
+    for actor in actors:
+        ray.kill(actor)
+    servers[-1].shutdown()
+
+
+def test_a_late_worker_is_told_and_then_finds_the_quorum_lost(ray, hire):
+    model, x = mlp(), torch.randn(3, 8, 4)
+    alone = gs.AdamW(model, **OPTIONS)
+    a, b, late = hire(gs.ParameterServer("late", 3, 2, timeout=20), 3, model.state_dict())
+    for update, batch in enumerate(x, 1):
+        outcomes = ray.get([a.step.remote(batch[:1]), b.step.remote(batch[1:])])
+        assert outcomes == [(True, False, update)] * 2
+        alone.minimize(loss_of(model, batch))
+    ray.get([a.leave.remote(), b.leave.remote()])
+    assert ray.get(late.step.remote(x[0])) == (False, True, 3)
+    with pytest.raises(RuntimeError, match=r"quorum is lost.*1 of 3 workers"):
+        ray.get(late.step.remote(x[0]))
+    torch.testing.assert_close(ray.get(late.save.remote())[0], model.state_dict())
+
+
+def test_workers_die_in_mid_push_then_a_server_dies_and_training_resumes(ray, hire):
+    model, x = mlp(), torch.randn(6, 4, 4)
+    alone, server = gs.AdamW(model, **OPTIONS), gs.ParameterServer("deaths", 3, 2, 2, timeout=40)
+    a, b, doomed = hire(server, 3, model.state_dict())
+
+    def update(first, second, batch):
+        outcomes = ray.get([first.step.remote(batch[:2]), second.step.remote(batch[2:])])
+        assert outcomes == [(True, False, alone.minimize(loss_of(model, batch)).updates)] * 2
+
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(doomed.die_in_mid_push.remote(x[0], after_the_call=False))
+    update(a, b, x[1])
+    (replacement,) = hire(server, 1)
+    update(a, replacement, x[2])
+
+    # This one's gradient may have arrived or not, but on both servers alike. Each has the same.
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(replacement.die_in_mid_push.remote(x[3], after_the_call=True))
+    assert ray.get(b.step.remote(x[3])) == (False, True, 2)
+    outcomes = ray.get([a.step.remote(x[3]), b.step.remote(x[3])])
+    assert {updates for _, _, updates in outcomes} == {3}
+    alone.minimize(loss_of(model, x[3]))
+    checkpoint = ray.get(a.save.remote())
+    torch.testing.assert_close(checkpoint[0], model.state_dict())
+
+    (name,) = (
+        n["name"] for n in ray.util.list_named_actors(True) if n["name"].startswith("deaths/")
+    )
+    ray.kill(ray.get_actor(name, "gradstep"))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="servers have stopped"):
+            ray.get(a.step.remote(x[4]))
+    server.shutdown()
+    ray.get(a.join.remote(gs.ParameterServer("deaths", 1), *checkpoint))
+    assert ray.get(a.step.remote(x[5])) == (True, False, 4)
+    alone.minimize(loss_of(model, x[5]))
+    torch.testing.assert_close(ray.get(a.save.remote())[0], model.state_dict())
+
+
+def test_memory_stays_flat_and_shutdown_leaves_no_server(ray):
+    def servers():
+        children = psutil.Process().children(recursive=True)
+        alive = [p for p in children if p.status() != psutil.STATUS_ZOMBIE]
+        return [p for p in alive if p.name().startswith(("ray::Chief", "ray::Shard"))]
+
+    # Each update stores 0.5 MB, so a leak would soon fill the store of 256 MB, too.
+    models, x = [nn.Linear(256, 256) for _ in range(2)], torch.ones(256)
+    copies = [gs.ParameterServer("memory", 2, 1, servers=2) for _ in models]
+    opts = [gs.Adam(m, replicas=server) for m, server in zip(models, copies, strict=True)]
+    processes, used = [*servers(), psutil.Process()], []
+    for updates in 300, 2300:
+        while opts[0].updates < updates:
+            opts[0].minimize(loss_of(models[0], x))
+            if opts[0].updates % 10 == 0:
+                assert opts[1].minimize(loss_of(models[1], x)).stale
+        used.append([p.memory_info().rss - p.memory_info().shared for p in processes])
+    assert len(processes) == 3
+    assert max(after - before for before, after in zip(*used, strict=True)) < 2**24
+    copies[0].shutdown()
+    assert not psutil.wait_procs(processes[:-1], timeout=60)[1]
