@@ -5,6 +5,8 @@ In half precision both sides keep float32 masters, and in fp16 both unscale and 
 
 import argparse
 import statistics
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from models import DTYPES, LARGEST, MODELS, OTHER_MODELS, Feed, parameters
@@ -13,6 +15,7 @@ from race import Contestant, duration, print_header, print_row, race
 import gradstep as gs
 
 CLIP, DECAY = 1.0, 0.999
+FUSED = partial(torch.optim.AdamW, fused=True)
 
 
 def ours(weights: list) -> Contestant:
@@ -26,12 +29,12 @@ def ours(weights: list) -> Contestant:
     return Contestant(optimizer.step, prepare)
 
 
-def assembly(weights: list) -> Contestant:
+def assembly(weights: list, adamw: Callable = FUSED) -> Contestant:
     feed, dtype = Feed(weights), weights[0].dtype
     is_half = dtype is not torch.float32
     masters = [weight.detach().float() for weight in weights] if is_half else weights
     averages = [master.detach().clone() for master in masters]
-    optimizer = torch.optim.AdamW(masters, fused=True)
+    optimizer = adamw(masters)
     scaler = torch.amp.GradScaler(weights[0].device.type, enabled=dtype is torch.float16)
     scaler.scale(weights[0].new_ones(()))
     wide_gradients = [torch.zeros_like(master) for master in masters] if is_half else []
@@ -51,6 +54,13 @@ def assembly(weights: list) -> Contestant:
         torch._foreach_lerp_(averages, masters, 1 - DECAY)
 
     return Contestant(step, lambda: feed.fill_grad(scaler.get_scale()))
+
+
+def heavyball(weights: list) -> Contestant:
+    """The same assembly around HeavyBall's AdamW, which compiles itself."""
+    from heavyball import AdamW
+
+    return assembly(weights, partial(AdamW, lr=1e-3, weight_decay=0.01, consume_grad=False))
 
 
 def compiled(weights: list) -> Contestant:
@@ -105,11 +115,15 @@ def main() -> None:
         action=argparse.BooleanOptionalAction,
         help="race torch.compile too, which takes minutes to compile (default: on a GPU)",
     )
+    parser.add_argument("--heavyball", action="store_true", help="race HeavyBall too")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--seconds", type=float, default=4, help="for each cell")
     arguments = parser.parse_args()
     device, models = arguments.device, OTHER_MODELS if arguments.other else MODELS
     with_compile = device == "cuda" if arguments.compile is None else arguments.compile
     makers = {"torch": assembly, **({"compiled": compiled} if with_compile else {})}
+    if arguments.heavyball:
+        makers["HeavyBall"] = heavyball
     makers["gradstep"] = ours
     wanted = arguments.models or [*models, "1B"]
 
@@ -119,8 +133,9 @@ def main() -> None:
     print_header("model", "dtype", *makers, "ratio")
     ratios = []
     for model in filter(wanted.__contains__, models):
-        for name, dtype in DTYPES.items():
-            if with_compile:
+        for name in arguments.dtypes:
+            dtype = DTYPES[name]
+            if with_compile or arguments.heavyball:
                 torch.compiler.reset()
             times = race_models(makers, models[model], dtype, arguments.seconds, device)
             *peers, own = times.values()

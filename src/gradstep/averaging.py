@@ -16,32 +16,30 @@ open_swaps: dict[object, set[int]] = {}
 
 @contextmanager
 def swapped(parameters: Sequence[Tensor], entries: Entries) -> Iterator[None]:
-    token = object()
+    token, averaged, averages = object(), [], []
+    for parameter, entry in entries.items():
+        if (average := entry.get("average")) is not None:
+            if average.dtype is not parameter.dtype:
+                largest = torch.finfo(parameter.dtype).max
+                average = average.clamp(-largest, largest)
+            averaged.append(parameter)
+            averages.append(average)
+    with torch.no_grad():
+        live = list(map(Tensor.clone, averaged))
     open_swaps[token] = set(map(id, parameters))
-    live: list[tuple[Tensor, Tensor]] = []
     try:
-        with torch.no_grad():
-            for parameter in parameters:
-                if (average := entries.get(parameter, {}).get("average")) is not None:
-                    live.append((parameter, parameter.clone()))
-                    if average.dtype is not parameter.dtype:
-                        largest = torch.finfo(parameter.dtype).max
-                        average = average.clamp(-largest, largest)
-                    parameter.copy_(average)
-        _drop_stale_copies(parameters)
+        _write(averaged, averages)
         yield
     finally:
-        with torch.no_grad():
-            # In reverse, in case two parameters share memory.
-            for parameter, weights in reversed(live):
-                parameter.copy_(weights)
-        _drop_stale_copies(parameters)
+        _write(averaged, live)
         del open_swaps[token]
 
 
-def _drop_stale_copies(parameters: Sequence[Tensor]) -> None:
+def _write(parameters: list[Tensor], values: list[Tensor]) -> None:
+    if parameters:
+        with torch.no_grad():
+            sharded.copy_all(parameters, values)
     torch.clear_autocast_cache()
-    sharded.drop_gathered(parameters)
 
 
 def refuse_while_swapped(roster: Roster, action: str) -> None:

@@ -2,23 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradstep.kernels.checks import is_shaped_like
-from gradstep.kernels.element import new_like, working_dtype
+from gradstep.kernels.checks import Watch
+from gradstep.kernels.element import new_like
+
+_layout, _device = attrgetter("layout"), attrgetter("device")
 
 
-class Buffers(dict[Tensor, Tensor]):
+class Buffers:
     """Room for each parameter's sum, kept from step to step: fresh pages cost more than the sum."""
 
-    def like(self, parameter: Tensor) -> Tensor:
-        buffer = self.get(parameter)
-        if buffer is None or not is_shaped_like(buffer, parameter, working_dtype(parameter.dtype)):
+    def __init__(self) -> None:
+        self._rooms: dict[int, Tensor] = {}  # by the id of their owner
+        self._owners: list[Tensor] = []
+        self._watch = Watch([])
+
+    def like(self, parameters: list[Tensor]) -> list[Tensor]:
+        if not self._watch.holds():
+            self._rooms, self._owners = {}, []
+        if new := [p for p in parameters if id(p) not in self._rooms]:
             with torch.inference_mode(False):
-                buffer = self[parameter] = new_like(parameter)
-        return buffer
+                self._rooms.update(zip(map(id, new), map(new_like, new), strict=True))
+            self._owners += new
+            self._watch = Watch(self._owners)
+        return list(map(self._rooms.__getitem__, map(id, parameters)))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Buffers, ()
 
 
 @dataclass(slots=True)
@@ -60,8 +75,7 @@ class Gradients:
     def own(self) -> None:
         """Autograd may hand one tensor to two parameters, or write it again in its next pass."""
         if not self.owned:
-            for i, parameter in enumerate(self.parameters):
-                self.tensors[i] = _own_copy(self.tensors[i], parameter, self.buffers)
+            self._take(self.tensors, _present(self.tensors))
             self.owned = True
 
     @torch.no_grad()
@@ -69,18 +83,34 @@ class Gradients:
         """Adds in float32 or wider."""
         self.align(new.parameters)
         self.own()
-        ratio, sums = new.unit / self.unit, self.tensors
-        for i, (total, term) in enumerate(zip(sums, new.tensors, strict=True)):
-            if total is not None and term is not None:
-                total.add_(term.to(total if term.is_sparse else total.device), alpha=ratio)
-            elif (first := _own_copy(term, self.parameters[i], self.buffers)) is not None:
-                sums[i] = first if ratio == 1 else first.mul_(ratio)
+        ratio, sums, terms = new.unit / self.unit, self.tensors, new.tensors
+        rows = _present(terms)
+        if later := [i for i in rows if sums[i] is not None]:
+            totals: list[Any] = [sums[i] for i in later]
+            torch._foreach_add_(totals, _alike([terms[i] for i in later], totals), alpha=ratio)
+        if len(later) < len(rows):
+            firsts = self._take(terms, [i for i in rows if sums[i] is None])
+            if ratio != 1:
+                torch._foreach_mul_(firsts, ratio)
         self.examples += new.examples
         self.loss_scale = new.loss_scale or self.loss_scale
 
     def copies(self) -> list[Tensor | None]:
         """Dense, and in float32 or wider."""
-        return list(map(_own_copy, self.tensors, self.parameters))
+        copy = Gradients(self.parameters, list(self.tensors))
+        copy.own()
+        return copy.tensors
+
+    @torch.no_grad()
+    def _take(self, tensors: list[Tensor | None], rows: list[int]) -> list[Tensor]:
+        """Makes copies of these rows of `tensors` our own."""
+        parameters = [self.parameters[i] for i in rows]
+        rooms = self.buffers.like(parameters) if self.buffers else list(map(new_like, parameters))
+        if rows:
+            torch._foreach_copy_(rooms, _alike([tensors[i] for i in rows], rooms))
+        for i, room in zip(rows, rooms, strict=True):
+            self.tensors[i] = room
+        return rooms
 
 
 def spread_of(total: Tensor, squares: Tensor, examples: float) -> Tensor:
@@ -109,10 +139,14 @@ def spreads_of(total: Gradients, replicas: Sequence[Gradients]) -> list[Tensor |
     return spreads
 
 
-def _own_copy(
-    gradient: Tensor | None, parameter: Tensor, buffers: Buffers | None = None
-) -> Tensor | None:
-    if gradient is None:
-        return None
-    room = new_like(parameter) if buffers is None else buffers.like(parameter)
-    return room.copy_(gradient.detach().to_dense())
+def _present(tensors: list[Tensor | None]) -> list[int]:
+    return [i for i, tensor in enumerate(tensors) if tensor is not None]
+
+
+def _alike(tensors: list[Any], sums: list[Tensor]) -> list[Tensor]:
+    """Dense, and on the devices of the sums."""
+    if set(map(_layout, tensors)) == {torch.strided} and [*map(_device, tensors)] == [
+        *map(_device, sums)
+    ]:
+        return tensors
+    return [tensor.to(total).to_dense() for tensor, total in zip(tensors, sums, strict=True)]

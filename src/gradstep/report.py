@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +81,8 @@ class Report:
             _, totals, maxima = statistics.T
             totals /= np.maximum(sizes, 1)
             np.copyto(maxima, totals, where=np.isnan(totals))  # a kernel's maximum may miss a NaN
-            reports = map(TensorReport._make, statistics.tolist())
+            # As `TensorReport._make` does, without its frame of Python for each tensor.
+            reports = map(tuple.__new__, repeat(TensorReport), statistics.tolist())
             self._tensors = dict(compress(zip(names, reports, strict=True), present))
         return self._tensors
 

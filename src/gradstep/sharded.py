@@ -36,14 +36,14 @@ def fsdp_modules() -> list[Any]:
     return [module for module in modules if hasattr(module, "reshard")]
 
 
-def drop_gathered(parameters: Sequence[Tensor]) -> None:
-    """After a forward pass with no backward, FSDP goes on using the weights that it gathered.
-
-    Call this after a write to the shards, so that the next forward pass sees it.
-    """
-    if any(map(is_sharded, parameters)):
-        for module in fsdp_modules():
-            module.reshard()
+def copy_all(parameters: list[Tensor], values: list[Tensor]) -> None:
+    """Also makes FSDP drop the weights that it gathered, which it would otherwise go on using."""
+    if not any(map(is_sharded, {type(p): p for p in parameters}.values())):
+        return torch._foreach_copy_(parameters, values)
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.copy_(value)
+    for module in fsdp_modules():
+        module.reshard()
 
 
 def reducer(parameters: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:

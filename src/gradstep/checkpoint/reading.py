@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -194,11 +194,18 @@ def read_entry(
             raise ValueError(f"{label} has shape {(*value.shape,)}, not {(*parameter.shape,)}")
         elif ours and value.dtype in HALF:
             raise ValueError(f"{label} was cast to the dtype {value.dtype}, and lost its digits")
-        elif key != "gradient" and sharded.local(value).to_dense().isnan().any():
+        elif key != "gradient" and _holds_nan(sharded.local(value).to_dense()):
             raise ValueError(f"{label} is damaged: it holds a NaN")
         elif key == "gradient":
             result[key] = new_like(parameter).copy_(value.to_dense())
         elif key != "master" or parameter.dtype in HALF:
-            held = partial(optimizer._replica.held, parameter)
-            result[key] = new_like(held(parameter)).copy_(held(value.to_dense()))
+            held = optimizer._replica.held
+            result[key] = new_like(held(parameter, parameter)).copy_(
+                held(parameter, value.to_dense())
+            )
     return result
+
+
+def _holds_nan(tensor: Tensor) -> bool:
+    """The sum is much the quicker test, but infinities of both signs fail it too."""
+    return math.isnan(tensor.sum()) and bool(tensor.isnan().any())

@@ -29,7 +29,7 @@ _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
     sys.platform, "libtorch_cpu.so"
 )
 # Part of torch's stable C interface. ctypes releases the GIL around the call.
-_parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
+parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
 
 _DATA_PTR = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
 _HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
@@ -103,7 +103,7 @@ class NumbaExecutor(Executor):
         job, work = self._jobs[variant]
         bounds = map(ctypes.c_int64, (0, work, GRAIN))
         return partial(
-            _parallel_for, *bounds, *map(ctypes.c_void_p, (kernel.address, job.ctypes.data))
+            parallel_for, *bounds, *map(ctypes.c_void_p, (kernel.address, job.ctypes.data))
         )
 
     def _cut(self, indices: list[int]) -> NDArray[Any]:

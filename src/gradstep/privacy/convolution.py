@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gradstep.kernels.element import wide
-from gradstep.privacy.correlation import Offsets, correlate
 from gradstep.privacy.terms import (
     CACHE,
     Summand,
@@ -116,6 +116,8 @@ class Patches(Term):
         return images.as_strided(shape, (*images.stride()[:2], *steps))
 
     def _by_correlating(self, images: Tensor, rows: Tensor, only_squares: bool = False) -> Tensor:
+        from gradstep.privacy.correlation import correlate  # which imports Numba
+
         stride, _, dilation, groups = self._geometry
         images, blocks = self._padded(images).contiguous(), len(images) * groups
         steps = [math.prod(images.shape[dim + 1 :]) for dim in range(1, images.dim())]
@@ -162,7 +164,7 @@ class Patches(Term):
         return total.view(self._positions, self._positions, -1).permute(2, 0, 1)
 
 
-def _offsets(sizes: Sequence[int], gaps: Sequence[int], steps: Sequence[int]) -> Offsets:
+def _offsets(sizes: Sequence[int], gaps: Sequence[int], steps: Sequence[int]) -> NDArray[np.int64]:
     """Of the points of a grid, in an image whose dimensions are `steps` elements apart."""
     axes = (np.arange(n) * gap * step for n, gap, step in zip(sizes, gaps, steps, strict=True))
     return np.ravel(reduce(np.add.outer, axes))

@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradstep.kernels.numba_executor import _parallel_for
+from gradstep.kernels.numba_executor import parallel_for
 from gradstep.kernels.numba_kernels import cached
 from gradstep.kernels.simd import pointer
 
@@ -59,7 +59,7 @@ def correlate(
     job = np.array([(*(x.ctypes.data for x in arrays), only_squares, *sizes)], _JOB)
     bounds = 0, count, 1 + _GRAIN // (1 + math.prod(rows.shape[1:]) * len(taps))
     addresses = _kernel().address, job.ctypes.data
-    _parallel_for(*map(ctypes.c_int64, bounds), *map(ctypes.c_void_p, addresses))
+    parallel_for(*map(ctypes.c_int64, bounds), *map(ctypes.c_void_p, addresses))
     return result
 
 

@@ -2,7 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch.nn.parameter import is_lazy
 
 from gradstep.interop import untraced
 from gradstep.roster import Roster
+
+_mark = attrgetter("_version", "requires_grad")
+_kind = attrgetter("shape", "dtype", "requires_grad")
 
 
 class Mirror:
@@ -26,43 +30,39 @@ class Mirror:
         self.copy = copy.deepcopy(model).to(device)
         self.copy.zero_grad()
         self._originals = dict(zip(self.copy.modules(), model.modules(), strict=True))
-        pairs = zip(model.parameters(), self.copy.parameters(), strict=True)
-        self._counterparts: dict[Tensor, Tensor] = dict(pairs)
-        self._seen = self._marks()
+        self._sources: list[Tensor] = list(model.parameters())
+        self._counterparts = dict(zip(map(id, self._sources), self.copy.parameters(), strict=True))
+        self._seen = list(map(_mark, self._sources))
         self._depths: dict[int, int] = {}  # of calls, by thread
         for module in self.copy.modules():
             module.register_forward_pre_hook(self._enter, prepend=True)
             module.register_forward_hook(self._leave, always_call=True)
 
     def counterparts(self, roster: Roster) -> list[Tensor]:
-        found = []
-        for name, parameter in zip(roster.names, roster.parameters, strict=True):
-            if (counterpart := self._counterparts.get(parameter)) is None:
-                raise ValueError(
-                    f"{name} was not in the model that gs.Towers copied. Build the optimizer on "
-                    "that model, and the towers after any change to its layers."
-                )
-            if counterpart.requires_grad != parameter.requires_grad:
-                counterpart.requires_grad_(parameter.requires_grad)
-            found.append(counterpart)
+        found: list[Any] = list(map(self._counterparts.get, map(id, roster.parameters)))
+        if not all(map(is_not, found, repeat(None))):
+            raise ValueError(
+                f"{roster.names[[x is None for x in found].index(True)]} was not in the model that "
+                "gs.Towers copied. Build the optimizer on that model, and the towers after any "
+                "change to its layers."
+            )
         return found
 
     @torch.no_grad()
-    def take_weights(self, parameters: Sequence[Tensor]) -> None:
-        """After a step. This write is one that autograd sees, so a stale graph raises."""
-        written = [p for p in parameters if self._seen[p][0] != p._version]
-        if written:
-            torch._foreach_copy_([self._counterparts[p] for p in written], written)
-            self._seen.update((p, (p._version, self._seen[p][1])) for p in written)
-
     def catch_up(self) -> None:
-        """For code that reads a copy's weights without calling a module."""
-        if (marks := self._marks()) != self._seen:
-            self._refresh(self.copy)
-            self._seen = marks
+        """Takes the weights whose versions have moved, for code that reads them without a call.
 
-    def _marks(self) -> dict[Tensor, tuple[int, bool]]:
-        return {p: (p._version, p.requires_grad) for p in self._counterparts}
+        This write is one that autograd sees, so a graph of the old weights raises.
+        """
+        marks = list(map(_mark, self._sources))
+        if marks == self._seen:
+            return
+        targets: list[Tensor] = list(self._counterparts.values())
+        _follow(targets, self._sources)
+        written = [now[0] != before[0] for now, before in zip(marks, self._seen, strict=True)]
+        if any(written):
+            torch._foreach_copy_([*compress(targets, written)], [*compress(self._sources, written)])
+        self._seen = marks
 
     @untraced
     def _enter(self, module: nn.Module, arguments: Any) -> None:
@@ -77,25 +77,34 @@ class Mirror:
         if (depth := self._depths.pop(thread, 1) - 1) > 0:
             self._depths[thread] = depth
 
+    @torch.no_grad()
     def _refresh(self, root: nn.Module) -> None:
-        targets, sources = [], []
+        targets: list[Any] = []
+        sources: list[Any] = []
         for module in root.modules():
             original = self._originals[module]
             if module.training != original.training:
                 module.training = original.training
+            own = {**module._parameters, **module._buffers}
             for name, source in (*original._parameters.items(), *original._buffers.items()):
-                if source is None:
-                    continue
-                target = getattr(module, name, None)
-                if target is None or (target.shape, target.dtype) != (source.shape, source.dtype):
-                    raise RuntimeError(
-                        f"the {name} of a {type(module).__name__} changed its shape or dtype after "
-                        "gs.Towers copied the model. Build the towers afterwards."
-                    )
-                if source.is_leaf and target.requires_grad != source.requires_grad:
-                    target.requires_grad_(source.requires_grad)
-                # Through .data, an earlier forward pass of this step keeps its graph.
-                targets.append(target.data)
-                sources.append(source.data)
+                if source is not None:
+                    targets.append(own.get(name))
+                    sources.append(source)
         if targets:
-            torch._foreach_copy_(targets, sources)
+            _follow(targets, sources)
+            # Through .data, an earlier forward pass of this step keeps its graph.
+            torch._foreach_copy_([target.data for target in targets], sources)
+
+
+def _follow(targets: list[Any], sources: list[Tensor]) -> None:
+    """Freezes and unfreezes as the originals are. Any other change of theirs is refused."""
+    if all(map(is_not, targets, repeat(None))) and [*map(_kind, targets)] == [*map(_kind, sources)]:
+        return
+    for target, source in zip(targets, sources, strict=True):
+        if target is None or (target.shape, target.dtype) != (source.shape, source.dtype):
+            raise RuntimeError(
+                f"the model's {source.dtype} tensor of shape {tuple(source.shape)} was added, "
+                "resized or cast after gs.Towers copied it. Build the towers afterwards."
+            )
+        if isinstance(target, nn.Parameter):
+            target.requires_grad_(source.requires_grad)

@@ -65,7 +65,7 @@ class TowerReplica(Replica):
 
     def publish(self) -> None:
         for mirror in self.replicas._mirrors:
-            mirror.take_weights(self._source.roster.parameters)
+            mirror.catch_up()
 
     def whole(self, entries: Entries, keys: Collection[str] | None = None) -> Entries:
         if keys is None and self._source.windows:
