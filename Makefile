@@ -1,6 +1,8 @@
 # Each target makes the environment that it needs. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 TORCH := torch==2.13.0
+BENCHMARKS ?= step rules statistics_cost iteration interfaces startup scale private \
+	replicas backup_workers
 
 .PHONY: demo test test-gpu lint bench
 
@@ -20,7 +22,7 @@ lint: .venv/dev-ready
 	.venv/bin/lint-imports --no-logo
 
 bench: .venv/dev-ready
-	for name in step rules statistics_cost iteration startup private; do .venv/bin/python benchmarks/$$name.py || exit; done
+	for name in $(BENCHMARKS); do .venv/bin/python benchmarks/$$name.py || exit; done
 
 .venv/demo-ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -36,6 +36,7 @@ NEEDS = {
     "gs.privacy.epsilon_for_noise(1, 1e-5, 10, 0.1)": "privacy",
     "main('epsilon --examples 100 --lot-size 10 --steps 5 --noise 1'.split())": "privacy",
     "gs.TensorBoard('events')": "tensorboard",
+    "gs.SGD([torch.ones(1)], replicas=gs.ParameterServer('name', 1))": "ray",
     "main(['train', 'acgan'])": "recipes",
 }
 
