@@ -34,6 +34,16 @@ def test_every_weight_has_spectral_norm_1():
         assert torch.linalg.matrix_norm(weight.flatten(1), 2).item() == pytest.approx(1, abs=0.1)
 
 
+def test_the_simultaneous_generator_starts_as_the_same_function_of_larger_weights():
+    layers = []
+    for simultaneous in False, True:
+        torch.manual_seed(0)
+        layers.append(sagan.SAGAN((1, 8, 8), 3, simultaneous).generator.project)
+    small, large = (layer.parametrizations.weight.original for layer in layers)
+    torch.testing.assert_close(large, sagan.SIMULTANEOUS_SCALE * small)
+    torch.testing.assert_close(layers[0].weight, layers[1].weight)
+
+
 def test_attention_starts_as_the_identity_and_then_equals_torchs():
     layer, x = sagan.SelfAttention(16).eval(), torch.randn(2, 16, 4, 6)
     assert torch.equal(layer(x), x)

@@ -60,7 +60,8 @@ def losses(curves: Mapping[str, Sequence[float]]) -> bytes:
     """Plots each against the step. A long run is drawn as the means of stretches of steps."""
     figure, axes = _plot()
     for name, values in curves.items():
-        stretches = np.array_split(np.arange(len(values)), min(len(values), _MOST_POINTS))
+        length = math.ceil(len(values) / _MOST_POINTS)
+        stretches = np.split(np.arange(len(values)), range(length, len(values), length))
         series = np.asarray(values)
         steps, means = [s.mean() + 1 for s in stretches], [series[s].mean() for s in stretches]
         marker = "o" if len(values) < 30 else None  # a line through one point is invisible

@@ -32,6 +32,7 @@ from gradstep.recipes.layers import (
 NOISE = 64
 FEATURES = 256
 LEAK = 0.1
+SIMULTANEOUS_SCALE = 5
 DECAY, DECAY_DELAY = 2e-5, 100_000
 
 
@@ -137,10 +138,15 @@ class Discriminator(nn.Module):
 
 
 class SAGAN(nn.Module):
-    def __init__(self, shape: Shape, classes: int) -> None:
+    def __init__(self, shape: Shape, classes: int, simultaneous: bool = False) -> None:
         super().__init__()
         self.generator = Generator(shape, classes)
         self.discriminator = Discriminator(shape, classes)
+        if simultaneous:
+            # At D's rate, G outruns D and collapses. Under the norm, larger weights turn slower.
+            for name, weight in self.generator.named_parameters():
+                if name.endswith("weight.original"):
+                    weight.data *= SIMULTANEOUS_SCALE
 
 
 def hinge_losses(

@@ -63,6 +63,10 @@ class SAGANSettings(GenerativeSettings):
     steps: int = 3000
     updates: Literal["alternating", "simultaneous"] = "alternating"
 
+    @property
+    def simultaneous(self) -> bool:
+        return self.updates == "simultaneous"
+
 
 @dataclass(frozen=True, kw_only=True)
 class GlowSettings(GenerativeSettings):

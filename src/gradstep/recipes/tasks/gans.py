@@ -48,15 +48,12 @@ class SAGANTask(GANTask[SAGANSettings, sagan.SAGAN]):
 
     @staticmethod
     def build(settings: SAGANSettings, layout: Layout) -> sagan.SAGAN:
-        return sagan.SAGAN(layout.shape, len(layout.names))
+        return sagan.SAGAN(layout.shape, len(layout.names), settings.simultaneous)
 
     def players(self, **options: Any) -> dict[str, gs.Optimizer]:
-        return sagan.make_optimizers(self.model, self._simultaneous, **options)
+        return sagan.make_optimizers(self.model, self.settings.simultaneous, **options)
 
     def step(self, number: int) -> Figures:
-        train_step = sagan.simultaneous_step if self._simultaneous else sagan.alternating_step
+        at_once = self.settings.simultaneous
+        train_step = sagan.simultaneous_step if at_once else sagan.alternating_step
         return train_step(self.model, self.optimizers, *self.real(number))
-
-    @property
-    def _simultaneous(self) -> bool:
-        return self.settings.updates == "simultaneous"
