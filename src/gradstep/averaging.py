@@ -42,10 +42,13 @@ def _write(parameters: list[Tensor], values: list[Tensor]) -> None:
     torch.clear_autocast_cache()
 
 
+def is_swapped(roster: Roster) -> bool:
+    return any(not swap.isdisjoint(map(id, roster.parameters)) for swap in [*open_swaps.values()])
+
+
 def refuse_while_swapped(roster: Roster, action: str) -> None:
-    for swap in list(open_swaps.values()):
-        if not swap.isdisjoint(map(id, roster.parameters)):
-            raise RuntimeError(
-                f"cannot {action} inside averaged(), because the model then holds the average "
-                "and not the weights that are being trained"
-            )
+    if is_swapped(roster):
+        raise RuntimeError(
+            f"cannot {action} inside averaged(), because the model then holds the average and "
+            "not the weights that are being trained"
+        )

@@ -131,18 +131,20 @@ class Optimizer(torch.optim.Optimizer):
     @interop.step_method
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies what `backward` kept or, if this optimizer never used `backward`, `.grad`."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._begin_step()
-        if not self._entries and interop.is_probe(self):
-            self._allocate()
-        else:
+        try:
+            loss = None if closure is None else autograd.evaluate(closure)
+            self._begin_step()
+            if not self._entries and interop.is_probe(self):
+                self._allocate()
+                return loss
             self._guard.at_step()
             reading = self._settings.read(self, self._progress.updates)
-            self._update(reading, self._replica.reduce(self._source, reading))
-            self._replica.publish()
+            found = self._replica.reduce(self._source, reading)
+        except BaseException as error:
+            self._replica.abandon(error)
+            raise
+        self._update(reading, found)
+        self._replica.publish()
         return loss
 
     def _update(self, reading: Reading, found: Gradients | None) -> None:
@@ -385,14 +387,26 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: Weight = 1) -> dict[Optim
     """Takes every player's gradient at today's weights, then steps them in the order given."""
     if not isinstance(losses, Mapping) or not all(isinstance(o, Optimizer) for o in losses):
         raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
-    # Bad settings and losses are refused before any player keeps a gradient or moves.
-    for optimizer in losses:
-        optimizer._begin_step()
-        optimizer._settings.read(optimizer, optimizer._progress.updates)
-    found: list[Any] = []
-    values = list(map(autograd.evaluate, losses.values()))
     opened = [optimizer._source for optimizer in losses if optimizer._source.is_empty()]
     try:
+        _keep_gradients(losses, weight)
+        for optimizer in losses:
+            optimizer.step()
+    except BaseException:
+        for source in opened:  # or a second try would count these gradients twice
+            source.let_go()
+        raise
+    return {optimizer: optimizer.report for optimizer in losses}
+
+
+def _keep_gradients(losses: Mapping[Optimizer, Loss], weight: Weight) -> None:
+    """Bad settings and losses are refused before any player keeps a gradient or moves."""
+    try:
+        for optimizer in losses:
+            optimizer._begin_step()
+            optimizer._settings.read(optimizer, optimizer._progress.updates)
+        found: list[Any] = []
+        values = list(map(autograd.evaluate, losses.values()))
         for optimizer in losses:
             # Only the first player may send early, since all ranks finish one step before the next.
             overlap = None if found else optimizer._replica.overlap
@@ -402,12 +416,6 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: Weight = 1) -> dict[Optim
             found.append(optimizer._differentiate(loss, weight, True, bool(values), overlap))
         for optimizer in losses:
             optimizer._source.keep(found.pop(0))
-        for optimizer in losses:
-            optimizer.step()
-    except BaseException:
-        for optimizer in losses:
-            optimizer._replica.abandon()
-        for source in opened:  # or a second try would count these gradients twice
-            source.let_go()
+    except BaseException as error:
+        next(iter(losses))._replica.abandon(error)
         raise
-    return {optimizer: optimizer.report for optimizer in losses}

@@ -52,8 +52,8 @@ class Replica:
     def publish(self) -> None:
         """After pass 2, brings the new weights to every replica."""
 
-    def abandon(self) -> None:
-        """The step that `overlap` began will not be taken."""
+    def abandon(self, error: BaseException) -> None:
+        """This replica will not take the step that the others are in."""
 
     def held(self, parameter: Tensor, tensor: Tensor) -> Tensor:
         """The part of `tensor`, which is shaped like `parameter`, that this process updates."""

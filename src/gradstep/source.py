@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradstep import autograd
 from gradstep.gradients import Buffers, Gradients
+from gradstep.kernels.gradient_column import check_gradient
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.roster import Roster
 from gradstep.scaling import Scaler
@@ -90,7 +91,7 @@ class Source:
         loss, parameters = autograd.scaled(loss, scale), roster.parameters
         new = Gradients(parameters, [], weight / (scale or 1), weight if count else 0, scale)
         backward = partial(autograd.differentiate, loss, parameters, retain_graph, roster)
-        if overlap is not None:
+        if overlap is not None and not self.any_grad():  # which `keep` has to see
             return overlap(loss, backward, self.kept, new)
         new.tensors = backward()
         return new
@@ -142,6 +143,11 @@ class Source:
         found = self.take()
         if found is None or all(tensor is None for tensor in found.tensors):
             return None
+        if found.lent:
+            rows = zip(found.tensors, found.parameters, self.roster.names, strict=True)
+            for gradient, parameter, name in rows:
+                if gradient is not None:
+                    check_gradient(gradient, parameter, name)
         # A GradScaler that leaves the skip to `step` also leaves it the unscaling.
         scale = getattr(optimizer, "grad_scale", None)
         return found if scale is None else replace(found, unit=found.unit / float(scale))

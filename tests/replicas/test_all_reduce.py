@@ -248,6 +248,30 @@ def test_the_scale_of_an_earlier_micro_batch_counts(size):
     assert opt.minimize(wide.sum()).loss_scale == 2**16
 
 
+def test_a_function_may_give_no_gradient_and_another_player_may_own_a_grad(size):
+    class Blocked(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, w: w.sum()), staticmethod(lambda *_: None)
+
+    used, blocked = (nn.Parameter(torch.zeros(64)) for _ in range(2))
+    opt = gs.SGD([used, blocked], lr=1, replicas=gs.AllReduce())
+    opt.minimize(used.sum() + Blocked.apply(blocked))
+    used.grad = torch.ones(64)
+    with pytest.warns(UserWarning, match="another optimizer owns"):
+        opt.minimize(used.sum())
+    assert (used == -2).all() and not blocked.any()
+
+
+def test_a_sharded_parameter_that_grows_trains_whole_or_raises(size):
+    w = nn.Parameter(torch.zeros(16, 4))
+    opt = gs.SGD([w], lr=1, momentum=0.5, replicas=gs.AllReduce(shard=True))
+    w.data = torch.zeros(20, 4)
+    opt.minimize(w.sum())
+    assert (w == -1).all()
+    w.data = torch.zeros(24, 4)
+    with pytest.raises(RuntimeError, match="changed its shape"):
+        opt.minimize(w.sum())
+
+
 def test_a_rank_may_own_nothing(size):
     w = nn.Parameter(torch.tensor(1.0))
     opt = gs.SGD([w], lr=1, clip_norm=0.5, replicas=gs.AllReduce(shard=True))
@@ -356,6 +380,7 @@ def test_all_mean_and_all_sum(size):
     assert torch.equal(total["loss"], torch.tensor([ranks.sum(), size]))
     mean = gs.all_mean(torch.tensor(rank or math.nan, dtype=torch.float16), weight=rank)
     assert float(mean) == pytest.approx(float(ranks.square().sum() / ranks.sum()))
+    assert gs.all_mean(torch.tensor(3.0) if rank else 0.0, weight=rank) == 3
     with pytest.raises(ValueError, match="different keys"):
         gs.all_sum({f"loss {rank}": 1.0})
 

@@ -166,6 +166,42 @@ def test_a_late_worker_that_loads_the_same_checkpoint_undoes_nothing(servers, mo
     assert_identical(snapshot(model, opt), snapshot(source, alone))
 
 
+def test_weights_that_are_loaded_last_count_even_if_another_worker_went_ahead(servers):
+    source, x = mlp(), torch.randn(3, 4)
+    alone = gs.Adam(source)
+    alone.minimize(loss_of(source, x))
+    weights, state = through_disk(snapshot(source, alone))
+    models, (first, second) = [mlp(), mlp()], servers(2, 1)
+    loader = gs.Adam(models[0], replicas=first)
+    loader.load_state_dict(state)
+    gs.Adam(models[1], replicas=second).minimize(loss_of(models[1], x))
+    models[0].load_state_dict(weights)
+    loader.minimize(loss_of(models[0], x))
+    alone.minimize(loss_of(source, x))
+    assert_identical(snapshot(models[0], loader), snapshot(source, alone))
+
+
+def test_a_slow_worker_cannot_take_the_run_back(servers):
+    def join(server):
+        model = Recorded()
+        return model, [gs.SGD(model, 1, average=0.5, replicas=server) for _ in range(2)]
+
+    first, second = servers(2, asynchronous=True)
+    (ahead, (fast, _)), ones = join(first), [1.0] * 7
+    start = ahead.w.detach().clone()
+    fast.minimize(ahead(ones))
+    behind, (slow, other) = join(second)
+    behind.load_state_dict({"w": start})
+    with pytest.warns(UserWarning, match="under way"):
+        assert slow.minimize(behind(ones)).stale
+    with slow.averaged():
+        fast.minimize(ahead(ones))
+        with other.averaged(), slow.averaged():
+            pass
+    slow.minimize(behind(ones))
+    torch.testing.assert_close(behind.w.detach(), start - 3)
+
+
 def test_refusals(servers):
     model, (first, second) = mlp(), servers(2, 1)
     opt = gs.SGD(model, replicas=first, max_skips=2)

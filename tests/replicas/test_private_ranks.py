@@ -1,6 +1,7 @@
 """Privacy across ranks. Each test runs on every rank: see conftest.py."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -80,6 +81,19 @@ def test_a_miscount_on_one_rank_releases_nothing_on_any(size):
         opt.step()
     assert_identical(model.state_dict(), before)
     assert opt.privacy.epsilon(1e-5) == 0
+    train(model, opt, torch.randn(20, 4), 2)
+    assert opt.updates == 1
+
+
+def test_a_layer_that_the_first_rank_froze_for_its_batch_is_not_released_bare(size):
+    model = mlp()
+    opt = build(model, gs.AllReduce())
+    model[0].requires_grad_(dist.get_rank() != 0)
+    opt.backward(model(torch.randn(2, 4)).sum(1))
+    model[0].requires_grad_(True)
+    with pytest.raises(RuntimeError, match=r"between backward and step|rank 0 raised"):
+        opt.step()
+    assert opt.updates == 0
 
 
 @pytest.mark.parametrize("fault", ["noise", "frozen", "no lot"])
@@ -102,3 +116,6 @@ def test_lots_of_the_whole_data_set_are_refused(size):
     opt = build(mlp(), gs.AllReduce())
     with pytest.raises(ValueError, match="need the same replicas"):
         gs.SGD(mlp(), privacy=opt.privacy)
+    unpickled = pickle.loads(pickle.dumps(build(mlp(), None)))
+    with pytest.raises(ValueError, match="need the same replicas"):
+        gs.SGD(mlp(), privacy=unpickled.privacy, replicas=gs.AllReduce())

@@ -39,7 +39,7 @@ def test_ranks_whose_parameters_differ_are_refused(size, cause):
 
 
 @every_mode
-@pytest.mark.parametrize("fault", ["in backward", "mixed ways", "mixed ways, in step"])
+@pytest.mark.parametrize("fault", ["in backward", "bad loss", "mixed ways", "wrong shape"])
 def test_a_fault_on_one_rank_moves_none_and_training_goes_on(size, mode, fault):
     model = mlp()
     opt = gs.Adam(model, replicas=gs.AllReduce(**mode))
@@ -47,10 +47,16 @@ def test_a_fault_on_one_rank_moves_none_and_training_goes_on(size, mode, fault):
     before, hidden = snapshot(model, opt), model[0](X)
     if is_odd_one() and fault == "in backward":
         hidden.register_hook(lambda _: torch.ones(2) @ torch.ones(3))
-    elif is_odd_one():
+    elif is_odd_one() and fault == "mixed ways":
         loss_of(model, X).backward()
-    with pytest.raises(RuntimeError, match=None if is_odd_one() else "rank 1 raised"):
-        opt.step() if "in step" in fault else opt.minimize(model[1:](hidden).mean())
+    calls = {
+        "in backward": lambda: opt.minimize(model[1:](hidden).mean()),
+        "bad loss": lambda: opt.minimize(hidden if is_odd_one() else hidden.mean()),
+        "mixed ways": opt.step,
+        "wrong shape": lambda: opt.apply({"0.weight": torch.ones(4 if is_odd_one() else (8, 4))}),
+    }
+    with pytest.raises((RuntimeError, ValueError), match=None if is_odd_one() else "rank 1 raised"):
+        calls[fault]()
     opt.zero_grad()
     assert_identical(snapshot(model, opt), before)
     assert opt.minimize(loss_of(model, X)).updates == 2

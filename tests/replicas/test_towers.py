@@ -81,6 +81,9 @@ def test_copies_follow_writes_modes_and_freezing():
         lambda m: m[0].load_state_dict(other),
         lambda m: [p.data.clamp_(-0.1, 0.1) for p in m.parameters()],
         lambda m: m.requires_grad_(True),
+        lambda m: m[0][0].weight.register_hook(lambda g: g * torch.arange(4)),
+        lambda m: setattr(m.train()[1], "p", 0.0),
+        lambda m: m.register_buffer("cache", torch.ones(3)),
         lambda m: m[0][2].requires_grad_(False),
     ):
         change(model), change(twin)

@@ -104,16 +104,16 @@ class GradientColumn:
     def _line_up(self, index: int, gradient: Any, dtype: torch.dtype | None = None) -> Tensor:
         """With no `dtype` the gradient keeps its own, for the guard to judge."""
         name, weight = self._rows[index].name, self._rows[index].weight
-        check_shape(gradient, weight, name)
         if checks.lines_up(gradient, weight, dtype or gradient.dtype):
             return gradient if dtype else gradient.detach()  # type: ignore[no-any-return]
-        if checks.lost_storage(gradient):
-            raise RuntimeError(f"the storage of the gradient of {name} was freed")
+        check_gradient(gradient, weight, name)
         copy = torch.empty_like(weight, dtype=dtype or gradient.dtype)
         return copy.copy_(gradient.detach().to_dense())
 
 
-def check_shape(gradient: Tensor, weight: Tensor, name: str) -> None:
+def check_gradient(gradient: Tensor, weight: Tensor, name: str) -> None:
+    if checks.lost_storage(gradient):
+        raise RuntimeError(f"the storage of the gradient of {name} was freed")
     if gradient.shape != weight.shape:
         raise ValueError(
             f"the gradient of {name} has shape {tuple(gradient.shape)}, "

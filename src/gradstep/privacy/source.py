@@ -116,7 +116,7 @@ class PrivateSource(Source):
         # If the sums are left half done, a second try would count some examples twice.
         window.fault = "a backward call of this step was cut short"
         if not self._sums.serves(self._trainable()):
-            fault = "parameters were frozen, added or moved between two backward calls of a step"
+            fault = _CHANGED
         elif new.clipped is not None:
             new.clipped.add_to(self._sums.by_index)
         window.fault = fault
@@ -126,10 +126,12 @@ class PrivateSource(Source):
 
     def outline(self, optimizer: Any) -> Outline:
         """No rank tells another how many examples it drew: the first one names the divisor."""
-        privacy = self.privacy
+        privacy, has_step = self.privacy, self._check()
+        if self._window is not None:
+            self._window.reported = True  # if another rank raises, this step has raised too
         examples = 0 if privacy._part.rank else privacy.lot_size
         terms = privacy._terms(), [p.requires_grad for p in self.roster.parameters]
-        return Outline(self._check(), 1.0, examples, self._shown_scale(), terms=terms)
+        return Outline(has_step, 1.0, examples, self._shown_scale(), terms=terms)
 
     def take_with_others(self, optimizer: Any) -> Gradients:
         """A rank with no examples is charged too, and may be the one that adds the noise."""
@@ -151,6 +153,9 @@ class PrivateSource(Source):
         if window is None and privacy._lot is None:
             return False
         window = window or self._start_window()
+        # The noise covers the sums, and which those are must not depend on a lot or a rank.
+        if not self._sums.serves(self._trainable()):
+            window.fault = window.fault or _CHANGED
         if fault := window.fault or _miscount(window):
             self._window = None if window.fault or not window.losses else window
             window.reported = True
@@ -200,6 +205,7 @@ class PrivateSource(Source):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)  # the copied model brings the listening hooks along
+        self.privacy._has_optimizer = True
         refusals.keep_others_off(self)
 
     def _listen(self, root: nn.Module) -> None:
@@ -265,6 +271,7 @@ def _describe(trainable: list[Tensor | None]) -> list[object]:
     return [None if p is None else (id(p), p.shape, p.dtype, p.device) for p in trainable]
 
 
+_CHANGED = "parameters were frozen, added or moved between backward and step"
 _ONE_EACH = (
     "Give backward one loss for each example: add up an example's tokens, and its real and fake "
     "terms, first."

@@ -3,7 +3,7 @@
 import secrets
 import weakref
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -20,13 +20,14 @@ from gradstep.replicas.convoy import Convoy
 from gradstep.replicas.exchange import Exchange, Header, agree
 from gradstep.replicas.overlap import Overlapped
 from gradstep.replicas.partition import Partition
-from gradstep.replicas.ranks import Ranks, as_message, digest, has_group, join_torchrun
+from gradstep.replicas.ranks import Ranks, SharedError, as_message, digest, has_group, join_torchrun
 from gradstep.settings import Reading
 from gradstep.source import Backward, Outline, Source
 from gradstep.state import Entries
 
 Batch = TypeVar("Batch")
 
+_TOLD = "The other ranks raise too, and none has taken this step."
 _COMPARE_EVERY = 256  # updates between two checks that all ranks have the same weights
 
 
@@ -121,23 +122,16 @@ class _Rank(Replica):
         Overlapped(exchange, terms).run(loss, backward)
 
     def reduce(self, source: Source, reading: Reading) -> Gradients | None:
-        if self._exchange is None:
-            with self._telling_others("step"):
-                outline = source.outline(self._optimizer)
-            if self._open(outline) is None:
-                return None
-        try:
-            found = source.take_with_others(self._optimizer)
-        except BaseException:
-            self.abandon()
-            raise
-        exchange, self._exchange = self._exchange, None
-        assert exchange is not None
+        optimizer = self._optimizer
+        if (exchange := self._exchange or self._open(source.outline(optimizer))) is None:
+            return None
         settings = digest((reading.scalars, reading.layouts, reading.averaged))
-        total = exchange.finish(found, settings, self._weights_digest())
+        total = exchange.finish(
+            source.take_with_others(optimizer), settings, self._weights_digest()
+        )
         weights = [header.examples for header in exchange.headers]
-        pooling.average_statistics(self._ranks, self._optimizer._guard, weights)
-        self._has_new_weights, self._must_compare = self.sharded, False
+        pooling.average_statistics(self._ranks, optimizer._guard, weights)
+        self._exchange, self._has_new_weights, self._must_compare = None, self.sharded, False
         return total
 
     def publish(self) -> None:
@@ -146,11 +140,19 @@ class _Rank(Replica):
             self._has_new_weights = False
             self._convoy.gather_weights()
 
-    def abandon(self) -> None:
+    def abandon(self, error: BaseException) -> None:
+        """Sends the failure in the place of the header or trailer that the others await."""
         exchange, self._exchange = self._exchange, None
-        if exchange is not None:
-            with suppress(RuntimeError):  # a broken group must not hide the first error
-                exchange.fail()
+        # An error may pass through several steps, as when one is taken in another's closure.
+        was_told = isinstance(error, SharedError) or _TOLD in getattr(error, "__notes__", ())
+        if not was_told:
+            error.add_note(_TOLD)
+        with suppress(RuntimeError):  # a broken group must not hide the first error
+            if exchange is not None:
+                if not exchange.is_over:
+                    exchange.fail()
+            elif isinstance(error, Exception) and not was_told:
+                agree(self._ranks, Header(0, 0, 0, 0, 0, failed=True))
 
     def _open(self, outline: Outline) -> Exchange | None:
         """Swaps headers. Returns None if no rank has a gradient."""
@@ -192,22 +194,17 @@ class _Rank(Replica):
         layout = self._layout, [buffer.numel() for buffer in optimizer._guard.buffers()]
         return Header(digest((self._player, call)), digest(progress), digest(layout), 0, 0, False)
 
-    @contextmanager
-    def _telling_others(self, call: str) -> Iterator[None]:
-        """An error inside takes the place of the header that the other ranks wait for."""
-        try:
-            yield
-        except Exception:
-            with suppress(RuntimeError):
-                agree(self._ranks, self._header(call)._replace(failed=True))
-            raise
-
     def _follow_parameters(self) -> None:
         roster = self._optimizer._roster
         if roster.parameters is self._parameters and self._watch.holds():
             return
         parameters = self._parameters = roster.parameters
         self._watch, self._convoy = checks.Watch(parameters), None
+        for parameter, name in zip(parameters, roster.names, strict=True):
+            is_resized = parameter in self._partition.cuts and not self._partition.knows(parameter)
+            if self.sharded and is_resized and self._optimizer._entries.get(parameter):
+                self._parameters = []
+                raise RuntimeError(f"{name} has changed its shape: build a new optimizer")
         self._partition.admit(parameters, [p.requires_grad for p in parameters])
         cuts = [self._partition.cuts[p] for p in parameters] if self.sharded else None
         self._layout = digest((list(map(contents.describe, parameters, roster.names)), cuts))
@@ -223,24 +220,28 @@ class _Rank(Replica):
     def held(self, parameter: Tensor, tensor: Tensor) -> Tensor:
         if not self.sharded:
             return tensor
-        if parameter not in self._partition.cuts:
+        if not self._partition.knows(parameter):
             self._follow_parameters()
         return self._partition.cuts[parameter].piece(tensor.detach(), self.rank)
 
     @property
     def join_statistics(self) -> Any:  # type: ignore[override]
         ranks = self._ranks
-        return (lambda statistics: join_shards(ranks.gather(statistics))) if self.sharded else None
+        # The same on every rank, whichever of the rows it owns.
+        device = ranks.gpu if any(p.is_cuda for p in self._parameters) else "cpu"
+        return (lambda rows: join_shards(ranks.gather(rows.to(device)))) if self.sharded else None
 
     def whole(self, entries: Entries, keys: Collection[str] | None = None) -> Entries:
         if not self.sharded:
             self._check_can_save(keys)
             return entries
-        call = f"gather {keys}"
-        with self._telling_others(call):
+        try:
             self._check_can_save(keys)
+        except RuntimeError as error:
+            self.abandon(error)
+            raise
         self._follow_parameters()
-        agree(self._ranks, self._header(call))
+        agree(self._ranks, self._header(f"gather {keys}"))
         keys = keys or ("master", "average", *self._optimizer._rule.states)
         held = {p: entries[p] for p in self._parameters if p in entries}
         return pooling.gather_state(self._ranks, self._partition.cuts, held, keys)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradstep.gradients import Gradients
 from gradstep.replicas.convoy import Convoy
-from gradstep.replicas.ranks import Ranks, as_message
+from gradstep.replicas.ranks import Ranks, SharedError, as_message
 
 
 class Header(NamedTuple):
@@ -55,13 +55,13 @@ def agree(ranks: Ranks, header: Header) -> list[Header]:
 def _check_rows(rows: Sequence[Mapping[str, float]]) -> None:
     for rank, row in enumerate(rows):
         if row["failed"]:
-            raise RuntimeError(f"no rank went on, because rank {rank} raised: see its error")
+            raise SharedError(f"no rank went on, because rank {rank} raised: see its error")
     for topic, meaning in _IF_DIFFERENT.items():
         # A rank that did not look into a topic sends -1.
         values = [(rank, row[topic]) for rank, row in enumerate(rows) if row.get(topic, -1) >= 0]
         for rank, value in values:
             if value != values[0][1]:
-                raise RuntimeError(f"compared with rank {values[0][0]}, rank {rank} {meaning}")
+                raise SharedError(f"compared with rank {values[0][0]}, rank {rank} {meaning}")
 
 
 class Exchange:
@@ -71,7 +71,7 @@ class Exchange:
         self.headers, self._ranks, self.convoy = headers, ranks, convoy
         # Where all ranks have one weight and scale, as is usual, nothing has to be multiplied.
         self._unit = max(header.unit for header in headers)
-        self.sent = 0
+        self.sent, self.is_over = 0, False
         self._present = [False] * len(convoy.parameters)
 
     def finish(self, found: Gradients | None, settings: int, weights: int) -> Gradients:
@@ -105,6 +105,7 @@ class Exchange:
         return rows
 
     def _trailers(self, head: list[int]) -> Tensor:
+        self.is_over = True
         trailers = self._ranks.start_gather(as_message(head + self._present))
         self.convoy.wait()
         return trailers()

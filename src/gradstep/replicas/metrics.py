@@ -36,17 +36,17 @@ def _reduce(x: Any, weight: float | None, group: dist.ProcessGroup | None) -> An
     if not isinstance(x, Mapping):
         return _reduce({"the value": x}, weight, group)["the value"]
     tensors = {key: _as_tensor(key, x[key]) for key in sorted(x, key=str)}
-    device = next((t.device for t in tensors.values() if not t.is_cpu), torch.device("cpu"))
-    signature = digest([(str(key), tensor.shape) for key, tensor in tensors.items()])
+    signature = digest([(str(key), tensor.numel()) for key, tensor in tensors.items()])
     head = as_message([signature, weight or 0])
-    flat = torch.cat([t.to(device, torch.float64).reshape(-1) for t in (head, *tensors.values())])
+    # Not on the values' device: one rank may pass a GPU's loss, and an idle one a plain zero.
+    flat = torch.cat([t.to("cpu", torch.float64).reshape(-1) for t in (head, *tensors.values())])
     if weight is not None:
         flat[2:] = flat[2:] * weight if weight else 0
     if has_group():
         ranks = Ranks(group)
         dist.all_reduce(flat := ranks.sendable(flat), group=group)
         if flat[0] != signature * ranks.size:
-            raise ValueError("the ranks passed statistics with different keys or shapes")
+            raise ValueError("the ranks passed statistics with different keys or sizes")
     values = flat[2:] if weight is None else flat[2:] / flat[1]
     parts = dict(zip(tensors, values.split([t.numel() for t in tensors.values()]), strict=True))
     return {key: _like(value, parts[key], is_sum=weight is None) for key, value in x.items()}

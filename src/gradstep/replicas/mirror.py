@@ -14,19 +14,22 @@ from gradstep.interop import untraced
 from gradstep.roster import Roster
 
 _mark = attrgetter("_version", "requires_grad")
+_hooks = attrgetter("_backward_hooks")
+_PLAIN = {bool, int, float, str}
 _kind = attrgetter("shape", "dtype", "requires_grad")
 
 
 class Mirror:
     """Whenever a module of the copy is called from outside, it first takes its original's values.
 
-    So a load, a clamp through `.data`, `eval()` or a frozen layer needs no word to the copies.
+    So a load, a clamp through `.data`, `eval()` or a new dropout rate needs no word to the copies.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         for name, parameter in model.named_parameters():
             if is_lazy(parameter):
                 raise ValueError(f"{name} has no values yet: run the model once before copying it")
+        self._device = device
         self.copy = copy.deepcopy(model).to(device)
         self.copy.zero_grad()
         self._originals = dict(zip(self.copy.modules(), model.modules(), strict=True))
@@ -46,6 +49,10 @@ class Mirror:
                 "gs.Towers copied. Build the optimizer on that model, and the towers after any "
                 "change to its layers."
             )
+        if any(map(_hooks, roster.parameters)):  # such as a pruning mask, which a copy loses
+            for counterpart, hooks in zip(found, map(_hooks, roster.parameters), strict=True):
+                if hooks is not None and counterpart._backward_hooks is not hooks:
+                    counterpart._backward_hooks = hooks
         return found
 
     @torch.no_grad()
@@ -83,13 +90,18 @@ class Mirror:
         sources: list[Any] = []
         for module in root.modules():
             original = self._originals[module]
-            if module.training != original.training:
-                module.training = original.training
-            own = {**module._parameters, **module._buffers}
-            for name, source in (*original._parameters.items(), *original._buffers.items()):
+            vars(module).update(item for item in vars(original).items() if type(item[1]) in _PLAIN)
+            for name, source in original._parameters.items():
                 if source is not None:
-                    targets.append(own.get(name))
+                    targets.append(module._parameters.get(name))
                     sources.append(source)
+            for name, buffer in original._buffers.items():
+                own = module._buffers.get(name)
+                if own is not None and buffer is not None and _kind(own) == _kind(buffer):
+                    targets.append(own)
+                    sources.append(buffer)
+                elif buffer is not None:  # a cache that the first tower has filled or grown
+                    module._buffers[name] = buffer.to(self._device, copy=True)
         if targets:
             _follow(targets, sources)
             # Through .data, an earlier forward pass of this step keeps its graph.

@@ -54,20 +54,22 @@ class Overlapped:
     def _begin(self, gradient: Tensor) -> None:
         self._pass_id = _backward_pass_id()
 
-    def _arrive(self, missing: set[int], row: int, gradient: Tensor) -> Tensor | None:
+    def _arrive(self, missing: set[int], row: int, gradient: Tensor | None) -> Tensor | None:
         # A function that calls autograd within its backward sees only part of the gradient.
         if _backward_pass_id() != self._pass_id:
             return None
-        exchange, frees = self._exchange, self._frees and not gradient.is_sparse
+        exchange, stand_in = self._exchange, None
         with self._lock:
-            is_on_heap = frees and gradient.is_cpu
-            self._arrived[row] = self._convoy.heap.tidy(gradient, row) if is_on_heap else gradient
+            if self._frees and gradient is not None and not gradient.is_sparse:
+                stand_in = _stand_in(gradient.shape, gradient.dtype, gradient.device)
+                gradient = self._convoy.heap.tidy(gradient, row) if gradient.is_cpu else gradient
+            self._arrived[row] = gradient
             self._hooked.add(row)
             missing.discard(row)
             while exchange.sent < len(self._missing) and not self._missing[exchange.sent]:
                 for sent in exchange.send_next(self._terms):
                     self._arrived[sent] = None
-        return _stand_in(gradient.shape, gradient.dtype, gradient.device) if frees else None
+        return stand_in
 
 
 @lru_cache(maxsize=1024)

@@ -12,6 +12,7 @@ _ALWAYS_CUT = 2**16  # elements
 class Cut(NamedTuple):
     """Rank r has `bounds[r]:bounds[r + 1]` along `dim`, unless one `owner` has the whole."""
 
+    shape: tuple[int, ...]
     owner: int | None
     dim: int = 0
     bounds: tuple[int, ...] = ()
@@ -29,7 +30,7 @@ class Cut(NamedTuple):
 class Partition:
     """Large tensors are cut evenly. Small ones go whole to the rank that has least.
 
-    A parameter keeps its owners for good, so state never has to move.
+    A parameter keeps its owners while it keeps its shape, so state never has to move.
     """
 
     def __init__(self, ranks: int) -> None:
@@ -38,10 +39,13 @@ class Partition:
         # Frozen parameters have no state, so they must not count against those that do.
         self._loads = {trainable: [0] * ranks for trainable in (True, False)}
 
+    def knows(self, parameter: Tensor) -> bool:
+        return parameter in self.cuts and self.cuts[parameter].shape == parameter.shape
+
     def admit(self, parameters: Sequence[Tensor], trainable: Sequence[bool]) -> None:
         for kind, loads in self._loads.items():
             pairs = zip(parameters, trainable, strict=True)
-            new = [p for p, flag in pairs if flag == kind and p not in self.cuts]
+            new = [p for p, flag in pairs if flag == kind and not self.knows(p)]
             # No whole tensor unbalances the ranks by more than a sixteenth of a share.
             small = min(_ALWAYS_CUT, sum(map(Tensor.numel, new)) / (16 * self._ranks))
             for parameter in sorted(new, key=lambda p: p.numel() <= small):
@@ -52,10 +56,10 @@ class Partition:
         if is_small or parameter.numel() < 2:
             owner = loads.index(min(loads))
             loads[owner] += parameter.numel()
-            return Cut(owner)
+            return Cut(tuple(shape), owner)
         # Rows lie together in memory, which the fused kernels need. Too few would divide badly.
         dim = 0 if shape[0] >= 4 * ranks else shape.index(max(shape))
         bounds = tuple(shape[dim] * rank // ranks for rank in range(ranks + 1))
         for rank, (start, stop) in enumerate(pairwise(bounds)):
             loads[rank] += parameter.numel() // shape[dim] * (stop - start)
-        return Cut(None, dim, bounds)
+        return Cut(tuple(shape), None, dim, bounds)

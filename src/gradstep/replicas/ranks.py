@@ -9,6 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+class SharedError(RuntimeError):
+    """Every rank raises at this point, so none has to be told."""
+
+
 def digest(value: object) -> int:
     """A number that stands for `value` in a message, the same in every process."""
     return zlib.crc32(repr(value).encode())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradstep.replicas.buckets import Bucket, copy_all
 from gradstep.replicas.partition import Cut
-from gradstep.replicas.ranks import Ranks
+from gradstep.replicas.ranks import Ranks, SharedError
 
 _FOLDER = "/dev/shm"
 
@@ -62,7 +62,7 @@ class SharedBucket(Bucket):
 
     def _allocate(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu":
-            raise ValueError("shared_memory=True is for parameters on the CPU, and Gloo")
+            raise SharedError("shared_memory=True is for parameters on the CPU, and Gloo")
         self._everyones = [flat[:size] for flat in _map_everyones(self._ranks, size + 1, dtype)]
         return self._everyones[self._ranks.rank]
 
@@ -80,7 +80,7 @@ def _map_everyones(ranks: Ranks, size: int, dtype: torch.dtype) -> list[Tensor]:
         is_usable = all(os.access(name, os.R_OK | os.W_OK) for name in names)
         flats = [torch.from_file(name, True, size, dtype=dtype) for name in names if is_usable]
         if not all(usable for (usable,) in ranks.gather_numbers([is_usable])):
-            raise RuntimeError(
+            raise SharedError(
                 f"shared_memory=True needs all ranks on one machine, and room in {_FOLDER} for "
                 "each rank's gradients. Docker gives it only 64 MB without --shm-size."
             )

@@ -43,6 +43,7 @@ class _Seat:
     rates: list[float] = field(default_factory=list)  # of the last update
     last_load: tuple[int, int] | None = None  # the counts of the checkpoint
     version_at_load: int = 0
+    is_amended: bool = False
     loaders: set[str] = field(default_factory=set)
 
 
@@ -94,6 +95,7 @@ class Chief:
                     f"{difference[0]}, it has {difference[1]}"
                 )
             self.beat(worker)
+            self._quorum.set_live({worker, *self._quorum.live})
             everything = self._on_servers(seat, "weights", number, True)
             return self._reply(number, weights=_joined(everything)), seat.rest_of_model
 
@@ -127,16 +129,18 @@ class Chief:
             return self._reply(number), _joined(state)
 
     def write_state(
-        self, worker: str, number: int, books: Books, state: dict[int, Ref]
+        self, worker: str, number: int, books: Books, state: dict[int, Ref], amends: bool
     ) -> tuple[int, bool]:
         """Returns the version that the checkpoint is, and whether this call put it in place.
 
         Every worker runs the same program, so all load the same checkpoint. Only the first does
-        anything, or one that starts late would undo the others' work.
+        anything, or one that starts late would undo the others' work. The same goes for the call
+        that `amends` a load with weights that were loaded after it.
         """
         with self._turn():
             seat, counts = self._seats[number], (books.progress.updates, books.progress.skips)
-            is_first = counts != seat.last_load or worker in seat.loaders
+            is_first = not seat.is_amended if amends else worker in seat.loaders
+            is_first = is_first or counts != seat.last_load
             if is_first:
                 with self._writing():
                     self._on_servers(seat, "write_state", number, refs=state)
@@ -145,6 +149,7 @@ class Chief:
                 self._release(tickets, None)
                 self._quorum.versions[number] += 1
                 seat.books, seat.last_load, seat.loaders = books, counts, set()
+                seat.is_amended = amends
                 seat.version_at_load, seat.rates = self._quorum.versions[number], []
             seat.loaders.add(worker)
             return seat.version_at_load, is_first

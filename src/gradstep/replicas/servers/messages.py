@@ -85,13 +85,16 @@ class Player(NamedTuple):
     books: Books
 
 
+# What a worker wrote to its weights, by row: where (None is everywhere), and the values there.
+Writes = dict[int, tuple[Packed | None, Packed]]
+
+
 class Parcel(NamedTuple):
     """The part of a gradient that goes to one server, by row."""
 
     gradients: dict[int, Packed]
     trainable: set[int]
-    # What the worker wrote to its weights: where (None is everywhere), and the values there.
-    writes: dict[int, tuple[Packed | None, Packed]]
+    writes: Writes
 
 
 class Timetable(NamedTuple):

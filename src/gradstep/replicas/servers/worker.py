@@ -1,16 +1,18 @@
 """An optimizer whose state, and whose step, are on parameter servers."""
 
+import copy
+import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gradstep.averaging import is_swapped
 from gradstep.gradients import Gradients
-from gradstep.kernels.gradient_column import check_shape
 from gradstep.links import same_objects
 from gradstep.optimizer import Optimizer
 from gradstep.replica import Replica
@@ -26,9 +28,11 @@ from gradstep.replicas.servers.messages import (
     Reply,
     Terms,
     Timetable,
+    Writes,
     pack_entry,
     unpack_entry,
 )
+from gradstep.replicas.servers.weights import Weights
 from gradstep.roster import Roster
 from gradstep.settings import Reading
 from gradstep.source import Source
@@ -50,8 +54,9 @@ class Worker(Replica):
         self._connect, self._local = connect, local  # `local` may be a set of towers
         self._optimizer: Optimizer = weakref.proxy(optimizer)
         self._parameters: list[Tensor] = []
-        self._changing: set[int] = set()  # the rows that replies have brought
-        self._just_loaded = False
+        self._has_pushed = False  # since it joined, or loaded a checkpoint
+        self._joined_late = False
+        self._checkpoint: tuple[Books, Entries] | None = None  # until the first push after a load
         self._reply: Reply | None = None
         # A GradScaler would otherwise leave out the step that the other workers wait for.
         optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
@@ -94,10 +99,11 @@ class Worker(Replica):
         reply, values = found
         contents.overwrite(rest, map(Packed.tensor, connection.get(values)))
         optimizer._guard.remember()
-        # Another player may have loaded these, and the program have written to them since.
-        shared = [row for row, p in enumerate(self._parameters) if p in connection.loaded]
-        self._adopt(reply, spared=self._writes(shared))
-        self._changing.clear()
+        self._weights = Weights(self._parameters, roster.names, connection.loaded)
+        # Another player may have loaded some, and the program have written to them since.
+        self._adopt(reply, spared=self._weights.all_writes())
+        self._weights.changing.clear()
+        self._joined_late = reply.version > 0
 
     # The step
 
@@ -109,15 +115,12 @@ class Worker(Replica):
         gradients = {row: g for row, g in enumerate(found.tensors) if g is not None}
         if gradients:
             found.unscale()  # which raises if no example was counted
-        for row, gradient in gradients.items():
-            check_shape(gradient, parameters[row], optimizer._roster.names[row])
-        writes = self._writes(gradients.keys() | self._changing)
+        self._amend_load()
+        writes = self._weights.likely_writes(gradients)
         parcels = self._put(lambda rows: self._parcel(rows, gradients, writes))
-        # After a load the weights are a checkpoint's, and may not replace later ones.
-        version = None if self._terms.asynchronous and not self._just_loaded else self._version
-        push = Push(
-            version, found.unit, found.examples, found.loss_scale, self._timetable(reading), parcels
-        )
+        version, timetable = self._claimed_version(writes), self._timetable(reading)
+        push = Push(version, found.unit, found.examples, found.loss_scale, timetable, parcels)
+        self._has_pushed, self._checkpoint = True, None
         source.spend()  # so that an interrupt cannot make the gradient count twice
         self._reply = self._connection.call("push", self._connection.worker, self._number, push)
 
@@ -133,42 +136,29 @@ class Worker(Replica):
         if not report.applied and report.tensors:
             optimizer._progress.check(report)
 
-    @torch.no_grad()
     def _adopt(self, reply: Reply, spared: Collection[int] = ()) -> None:
         """Takes the servers' counters and weights. All of those are of one update."""
-        connection = self._connection
-        snapshots = connection.get(reply.weights)  # all of them, before any is written
-        weights = {row: packed for snapshot in snapshots for row, packed in snapshot.items()}
-        if taken := [row for row in weights if row not in spared]:
-            targets = [self._parameters[row] for row in taken]
-            torch._foreach_copy_(targets, [weights[row].tensor() for row in taken])
-            connection.loaded.update((self._parameters[row], weights[row]) for row in taken)
-            torch.clear_autocast_cache()
-            self._local.publish()
-        self._changing.update(weights)
-        self._version, self._just_loaded = reply.version, self._just_loaded and not snapshots
+        self._weights.take(self._connection.get(reply.weights), spared)
+        self._local.publish()
+        self._version = reply.version
         self._optimizer._settings.show(reply.rates)
         for ours, theirs in zip(self._books(), reply.books, strict=True):
             vars(ours).update(vars(theirs))
 
-    def _writes(self, rows: Iterable[int]) -> dict[int, tuple[Packed | None, Packed]]:
-        """What the program has written to these weights, even through `.data`."""
-        if self._just_loaded:
-            return {row: (None, Packed.of(p)) for row, p in enumerate(self._parameters)}
-        writes: dict[int, tuple[Packed | None, Packed]] = {}
-        for row in rows:
-            parameter = self._parameters[row]
-            now, before = Packed.of(parameter), self._connection.loaded[parameter]
-            if (now.dtype, now.bits.shape) != (before.dtype, before.bits.shape):
-                raise RuntimeError(
-                    f"{self._optimizer._roster.names[row]} has changed its dtype or shape since "
-                    "the servers took it. Cast the model before building the optimizer."
-                )
-            if (where := np.asarray(now.bits != before.bits)).any():
-                writes[row] = Packed(where, torch.bool), Packed(now.bits[where], now.dtype)
-        return writes
+    def _claimed_version(self, writes: Writes) -> int | None:
+        """What a program does to its model at start-up must not replace the others' training."""
+        if self._has_pushed or not (writes or self._checkpoint):
+            return None if self._terms.asynchronous else self._version
+        if writes and self._joined_late:
+            warnings.warn(
+                "this worker wrote to its weights after joining a run that is under way, and the "
+                "servers' replace them. To go back to a checkpoint, load the optimizer too.",
+                stacklevel=5,
+            )
+            return -1
+        return self._version
 
-    def _parcel(self, rows: list[int], gradients: dict[int, Tensor], writes: Any) -> Parcel:
+    def _parcel(self, rows: list[int], gradients: dict[int, Tensor], writes: Writes) -> Parcel:
         return Parcel(
             {row: Packed.of(gradients[row]) for row in rows if row in gradients},
             {row for row in rows if self._parameters[row].requires_grad},
@@ -206,17 +196,36 @@ class Worker(Replica):
         source = self._optimizer._source
         if keys is None:
             source.refuse_kept("the servers do not know of this worker's gradients")
+        self._amend_load()
         reply, refs = self._connection.call("read_state", self._number, keys)
         state = self._connection.get(refs)
-        if source.is_empty():
+        # A gradient, or the weights that averaged() holds, must stay with their own version.
+        if source.is_empty() and not source.any_grad() and not is_swapped(self._optimizer._roster):
             self._adopt(reply._replace(weights=[]) if reply.version == self._version else reply)
         return {self._parameters[row]: unpack_entry(e) for part in state for row, e in part.items()}
 
     def loaded(self) -> None:
-        optimizer, parameters = self._optimizer, self._parameters
-        entries, optimizer.state = optimizer.state, defaultdict(dict)
-        self._just_loaded = True
-        writes = self._writes(())
+        optimizer = self._optimizer
+        self._checkpoint = copy.deepcopy(self._books()), optimizer.state
+        optimizer.state, self._has_pushed = defaultdict(dict), False
+        if not self._send_checkpoint(amends=False):
+            optimizer._source.let_go()  # or what one process kept would count for each worker
+
+    def _amend_load(self) -> None:
+        """If the model was loaded after the optimizer, the servers got the wrong weights."""
+        is_open = self._checkpoint is not None and not is_swapped(self._optimizer._roster)
+        if is_open and self._weights.all_writes():
+            self._send_checkpoint(amends=True)
+
+    def _send_checkpoint(self, amends: bool) -> bool:
+        """Returns whether this worker was the first to do so."""
+        assert self._checkpoint is not None
+        (books, entries), parameters, connection = (
+            self._checkpoint,
+            self._parameters,
+            self._connection,
+        )
+        writes = self._weights.hand_over()
 
         def message(rows: list[int]) -> object:
             state = {
@@ -224,12 +233,10 @@ class Worker(Replica):
             }
             return self._parcel(rows, {}, writes), state
 
-        connection = self._connection
         self._version, is_first = connection.call(
-            "write_state", connection.worker, self._number, self._books(), self._put(message)
+            "write_state", connection.worker, self._number, books, self._put(message), amends
         )
-        if not is_first:  # or gradients that one process kept would count once for each worker
-            optimizer._source.let_go()
+        return bool(is_first)
 
     def __reduce__(self) -> Any:
         raise TypeError("an optimizer on parameter servers cannot be copied: use its state_dict")
