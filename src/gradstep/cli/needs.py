@@ -12,6 +12,7 @@ _EXTRAS = {
         "tqdm": "tqdm",
     },
     "privacy": {"cryptography": "cryptography", "dp_accounting": "dp-accounting", "scipy": "scipy"},
+    "ray": {"ray": "ray"},
     "tensorboard": {"tensorboard": "tensorboard"},
 }
 

@@ -1,6 +1,8 @@
 """`gradstep train`. It loads a recipe only once the options are known to be good."""
 
+import os
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import nullcontext
 from dataclasses import fields
 
 from gradstep.cli import needs, values
@@ -16,6 +18,7 @@ DESCRIPTION = (
     "Train a recipe, and write its checkpoint, pictures and plots. "
     "The same command resumes a run that was cut short."
 )
+_OF_SERVERS = "workers", "aggregate", "asynchronous", "servers", "address"
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -31,11 +34,14 @@ def add_options(parser: ArgumentParser) -> None:
     _add_glow(parser)
     _add_joint_glow(parser)
     _add_private(parser)
+    _add_servers(parser)
 
 
 def run(options: Namespace) -> None:
     given = {k: v for k, v in vars(options).items() if k not in ("command", "run", "recipe", "out")}
     kind = RECIPES[options.recipe]
+    servers = {name: given.pop(name) for name in _OF_SERVERS if name in given}
+    _check_servers(servers, kind)
     if foreign := sorted(given.keys() - {field.name for field in fields(kind)}):
         names = ", ".join(f"--{name.replace('_', '-')}" for name in foreign)
         raise ArgumentTypeError(f"the {kind.recipe} recipe does not take {names}")
@@ -47,11 +53,22 @@ def run(options: Namespace) -> None:
     if isinstance(settings, GenerativeSettings) and settings.seed >= values.TORCH_SEEDS:
         raise ArgumentTypeError(f"argument --seed: {kind.recipe} takes one from 0 to 2^32 - 1")
 
-    wanted = {"privacy": kind is PrivateSettings, "tensorboard": settings.summaries}
+    wanted = {"privacy": kind is PrivateSettings, "tensorboard": settings.summaries, "ray": servers}
     needs.check(*(extra for extra, needed in wanted.items() if needed))
     from gradstep.recipes.run.loop import train
+    from gradstep.recipes.run.workers import hire
 
-    train(settings, getattr(options, "out", None))
+    with hire(**servers) if servers else nullcontext() as team:
+        train(settings, getattr(options, "out", None), team)
+
+
+def _check_servers(servers: dict[str, object], kind: type) -> None:
+    if servers and "workers" not in servers:
+        raise ArgumentTypeError(f"--{next(iter(servers))} needs --workers")
+    if servers and kind is PrivateSettings:
+        raise ArgumentTypeError("the private recipe cannot use --workers: run it under torchrun")
+    if servers and "RANK" in os.environ:
+        raise ArgumentTypeError("--workers starts its own processes, so run it without torchrun")
 
 
 def _default(name: str, otherwise: str = "") -> str:
@@ -212,4 +229,21 @@ def _add_private(parser: ArgumentParser) -> None:
         "--clip",
         type=values.positive,
         help=f"bound on the norm of one image's gradient {_default('clip')}",
+    )
+
+
+def _add_servers(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("parameter servers, for all but private")
+    count = values.between(1, 4096)
+    group.add_argument("--workers", type=count, metavar="M", help="train on M workers, through Ray")
+    either = group.add_mutually_exclusive_group()
+    either.add_argument(
+        "--aggregate", type=count, metavar="R", help="gradients in an update (default: M)"
+    )
+    either.add_argument("--asynchronous", action="store_true", help="apply each gradient at once")
+    group.add_argument("--servers", type=count, metavar="N", help="(default: 1)")
+    group.add_argument(
+        "--address",
+        metavar="HOST:PORT",
+        help="the Ray cluster to join (default: start one on this machine, and stop it again)",
     )

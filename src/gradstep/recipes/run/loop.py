@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -40,6 +39,7 @@ def train(settings: Settings, out: Path | None = None, team: Team | None = None)
         with run.progress:
             while not team.is_done(run.history.step, task.steps, interrupted()):
                 run.iterate()
+        team.dismiss()
         team.lead(run.finish)
         if run.history.step < task.steps:
             team.leave(KeyboardInterrupt("the same command resumes the run"))
@@ -64,7 +64,7 @@ class Run:
         task, team, saved = self.task, self.team, self._saved
         self._saved = None  # it is as large as the model and its optimizers
         if saved is None:
-            self._reseed()
+            task.reseed(0)
             task.initialise()
         else:
             team.each(lambda: task.model.load_state_dict(saved.model))
@@ -74,6 +74,7 @@ class Run:
         if saved is not None:
             team.each(lambda: task.load_optimizers(saved.optimizers))
         team.lead(self._announce)
+        team.summon(task, self.history.step)
         self.progress = tqdm(
             initial=self.history.step,
             total=task.steps,
@@ -84,12 +85,12 @@ class Run:
 
     def iterate(self) -> None:
         task, team, history = self.task, self.team, self.history
-        self._reseed()
-        figures = task.step(history.step)
-        history.add(team.mean(figures) if figures else {})
-        if self._summaries and self._summaries.for_optimizers.is_due(history.step):
-            latest = {name: values[-1] for name, values in history.curves.items()}
-            self._summaries.write("train", latest, history.step)
+        before, figures = history.step, task.take_turn(history.step)
+        figures = team.mean(figures) if figures else {}
+        for _ in range(before, team.steps_taken(task, before)):
+            history.add(figures)
+            if self._summaries and self._summaries.for_optimizers.is_due(history.step):
+                self._summaries.write("train", figures, history.step)
 
         is_stop = history.step in task.stops
         if team.anyone(time.monotonic() - self._saved_at >= task.settings.save_every):
@@ -97,7 +98,7 @@ class Run:
             self._saved_at = time.monotonic()
         elif is_stop:
             team.lead(self._save)
-        self.progress.update()
+        self.progress.update(history.step - before)
         self.progress.set_postfix_str(task.status(history), refresh=is_stop)
 
     def finish(self) -> None:
@@ -113,7 +114,8 @@ class Run:
 
     def _claim(self, out: Path | None) -> tuple[Path, Checkpoint | None, bool]:
         out, steps = out or folder.default(self._settings), self.task.steps
-        saved = folder.claim(out, self._settings, self.task.settings.free, self._resources)
+        free = self.task.settings.free | ({"processes"} if self.team.may_resize else set())
+        saved = folder.claim(out, self._settings, free, self._resources)
         if saved and saved.history.step == steps and folder.is_finished(out, steps):
             return out, None, True
         return out, saved, False
@@ -168,8 +170,3 @@ class Run:
     def _summarise(self, results: Figures) -> None:
         if self._summaries:
             self._summaries.write("held_out", results, self.history.step)
-
-    def _reseed(self) -> None:
-        """Each worker's noise at each step follows from the seed, so none need be saved."""
-        entropy = self.task.seed, self.history.step, self.team.rank
-        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))

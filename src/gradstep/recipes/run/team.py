@@ -20,6 +20,21 @@ class Team:
     rank = 0
     size = 1
     replicas: Any = None  # for every optimizer
+    may_resize = False  # whether a run may resume with another number of workers
+
+    def summon(self, task: Any, step: int) -> None:
+        """Starts the workers that were not launched with this one."""
+
+    def dismiss(self) -> None:
+        """Ends those workers."""
+
+    def turn(self, step: int) -> int:
+        """The number that this worker's next batch and noise follow from."""
+        return step
+
+    def steps_taken(self, task: Any, before: int) -> int:
+        """By the whole team, after this worker's turn."""
+        return before + 1
 
     def is_done(self, step: int, steps: int, interrupted: bool) -> bool:
         """Ends the loop, at the same step for every worker."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -95,6 +96,15 @@ class Task(ABC, Generic[S, M]):
     @classmethod
     def make_model(cls, settings: S, layout: Layout, device: torch.device) -> M:
         return cls.build(settings, layout).to(device, DTYPES[settings.precision])
+
+    def take_turn(self, step: int) -> Figures:
+        self.reseed(turn := self.team.turn(step))
+        return self.step(turn)
+
+    def reseed(self, turn: int) -> None:
+        """Each worker's noise at each turn follows from the seed, so none need be saved."""
+        entropy = self.seed, turn, self.team.rank
+        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
     def load_optimizers(self, states: Mapping[str, dict[str, Any]]) -> None:
         for name, optimizer in self.optimizers.items():

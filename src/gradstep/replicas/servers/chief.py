@@ -84,7 +84,7 @@ class Chief:
             )
         return self._patience
 
-    def join(self, worker: str, number: int, description: list[str]) -> tuple[Reply, Ref] | None:
+    def join(self, worker: str, number: int, description: list[str]) -> Reply | None:
         """The player's weights and the rest of its model, or None if no worker has brought them."""
         with self._turn():
             if (seat := self._seats.get(number)) is None:
@@ -97,7 +97,8 @@ class Chief:
             self.beat(worker)
             self._quorum.set_live({worker, *self._quorum.live})
             everything = self._on_servers(seat, "weights", number, True)
-            return self._reply(number, weights=_joined(everything)), seat.rest_of_model
+            reply = self._reply(number, weights=_joined(everything))
+            return reply._replace(asked_for=[seat.rest_of_model])
 
     def add_player(self, number: int, player: Player, weights: dict[int, Ref], rest: Any) -> None:
         with self._turn():
@@ -115,18 +116,18 @@ class Chief:
             self._pushes[ticket] = push._replace(parcels={})
             match quorum.offer(number, ticket, version):
                 case Verdict.QUEUED:
-                    return self._reply(number, weights=[])
+                    return self._reply(number, [], push.loss_scale)
                 case Verdict.COMPLETE:
                     return self._update(number)
                 case Verdict.WAIT if reply := self._wait(number, ticket):
                     return reply
             self._discard([ticket])
-            return self._reply(number, stale=True)
+            return self._reply(number, None, push.loss_scale, stale=True)
 
-    def read_state(self, number: int, keys: Collection[str] | None) -> tuple[Reply, list[Ref]]:
+    def read_state(self, number: int, keys: Collection[str] | None) -> Reply:
         with self._turn():
             state = self._on_servers(self._seats[number], "read_state", number, keys)
-            return self._reply(number), _joined(state)
+            return self._reply(number)._replace(asked_for=_joined(state))
 
     def write_state(
         self, worker: str, number: int, books: Books, state: dict[int, Ref], amends: bool
@@ -223,13 +224,19 @@ class Chief:
         self._replies.update(dict.fromkeys(self._replies.keys() & tickets, reply))
         self._changed.notify_all()
 
-    def _reply(self, number: int, weights: list[Ref] | None = None, stale: bool = False) -> Reply:
+    def _reply(
+        self,
+        number: int,
+        weights: list[Ref] | None = None,
+        loss_scale: float | None = None,
+        stale: bool = False,
+    ) -> Reply:
         seat = self._seats[number]
         if weights is None:
             weights = seat.weights or _joined(self._on_servers(seat, "weights", number))
             seat.weights = weights
         progress, scaler = seat.books
-        report = Report((progress.updates, progress.skips), stale=stale)
+        report = Report((progress.updates, progress.skips), loss_scale or 1.0, stale=stale)
         books = Books(copy.copy(progress), copy.copy(scaler))  # a reply outlives the lock
         return Reply(self._quorum.versions[number], books, report, weights, seat.rates)
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from gradstep.extras import require
-from gradstep.replicas.servers.messages import NAMESPACE, Packed, Place, Ref, Terms
+from gradstep.replicas.servers.messages import NAMESPACE, Packed, Place, Ref, Reply, Terms
 
 _LONGEST_SILENCE = 10.0  # seconds, after which a worker is taken for dead
 
@@ -78,14 +78,18 @@ class Connection:
         return started_ray().put(value)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        started_ray()
-        return self.get(getattr(self._chief, method).remote(*arguments))
-
-    def get(self, refs: Ref | list[Ref]) -> Any:
         ray = started_ray()
         try:
             # The chief gives up first if it can, because it knows more of the cause.
-            return ray.get(refs, timeout=2 * self._timeout + _LONGEST_SILENCE)
+            answer = getattr(self._chief, method).remote(*arguments)
+            result = ray.get(answer, timeout=2 * self._timeout + _LONGEST_SILENCE)
+            if not isinstance(result, Reply):
+                return result
+            # If another worker in this process drops a reference as we get it, Ray may lose track
+            # of it and wait for ever. Reading the answer again tells it anew.
+            with suppress(ray.exceptions.GetTimeoutError):
+                return _fetch(result, _LONGEST_SILENCE)
+            return _fetch(ray.get(answer), self._timeout)
         except ray.exceptions.RayTaskError as error:
             if type(error.cause) in (ValueError, RuntimeError):
                 raise error.cause from None
@@ -95,6 +99,12 @@ class Connection:
                 f"the parameter server {self._name!r} has died, was shut down, or does not answer. "
                 "Call shutdown(), and resume from a checkpoint."
             ) from error
+
+
+def _fetch(reply: Reply, timeout: float) -> Reply:
+    count = len(reply.weights)
+    values = started_ray().get([*reply.weights, *reply.asked_for], timeout=timeout)
+    return reply._replace(weights=values[:count], asked_for=values[count:])
 
 
 def _beat(chief: Any, worker: str, gone: threading.Event, interval: float) -> None:

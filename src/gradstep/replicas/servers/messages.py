@@ -128,10 +128,11 @@ class Push(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """Where a player stands."""
+    """Where a player stands. Its tensors leave the chief as references, and arrive as values."""
 
     version: int
     books: Books
     report: Report
-    weights: list[Ref]  # each a dict by row. Empty if the worker's own are still current.
+    weights: list[Any]  # dicts by row. Empty if the worker's own are still current.
     rates: list[float]  # of the last update, if there was one
+    asked_for: Sequence[Any] = ()  # the rest of the model, or the state

@@ -91,19 +91,18 @@ class Worker(Replica):
             f"{optimizer.rule_name()} with groups of {np.bincount(roster.groups).tolist()} tensors",
             f"the places {self._places}",
         ]
-        while not (found := connection.call("join", connection.worker, self._number, description)):
+        while not (reply := connection.call("join", connection.worker, self._number, description)):
             weights = self._put(lambda rows: {r: Packed.of(self._parameters[r]) for r in rows})
             player = self._as_player(description)
             connection.call("add_player", self._number, player, weights, [*map(Packed.of, rest)])
         connection.count_player()
-        reply, values = found
-        contents.overwrite(rest, map(Packed.tensor, connection.get(values)))
+        contents.overwrite(rest, map(Packed.tensor, reply.asked_for[0]))
         optimizer._guard.remember()
         self._weights = Weights(self._parameters, roster.names, connection.loaded)
         # Another player may have loaded some, and the program have written to them since.
         self._adopt(reply, spared=self._weights.all_writes())
         self._weights.changing.clear()
-        self._joined_late = reply.version > 0
+        self._joined_late, optimizer.report = reply.version > 0, reply.report
 
     # The step
 
@@ -138,7 +137,7 @@ class Worker(Replica):
 
     def _adopt(self, reply: Reply, spared: Collection[int] = ()) -> None:
         """Takes the servers' counters and weights. All of those are of one update."""
-        self._weights.take(self._connection.get(reply.weights), spared)
+        self._weights.take(reply.weights, spared)
         self._local.publish()
         self._version = reply.version
         self._optimizer._settings.show(reply.rates)
@@ -197,12 +196,12 @@ class Worker(Replica):
         if keys is None:
             source.refuse_kept("the servers do not know of this worker's gradients")
         self._amend_load()
-        reply, refs = self._connection.call("read_state", self._number, keys)
-        state = self._connection.get(refs)
+        reply = self._connection.call("read_state", self._number, keys)
         # A gradient, or the weights that averaged() holds, must stay with their own version.
         if source.is_empty() and not source.any_grad() and not is_swapped(self._optimizer._roster):
             self._adopt(reply._replace(weights=[]) if reply.version == self._version else reply)
-        return {self._parameters[row]: unpack_entry(e) for part in state for row, e in part.items()}
+        rows = (item for part in reply.asked_for for item in part.items())
+        return {self._parameters[row]: unpack_entry(entry) for row, entry in rows}
 
     def loaded(self) -> None:
         optimizer = self._optimizer

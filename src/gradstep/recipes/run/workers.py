@@ -1,0 +1,89 @@
+"""A team on a parameter server. This process is its first worker, and the others are Ray tasks."""
+
+import copy
+import itertools
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+
+import gradstep as gs
+from gradstep.recipes.run.team import Team
+from gradstep.recipes.tasks import Task, open_device
+
+
+@contextmanager
+def hire(workers: int, address: str | None = None, **options: Any) -> Iterator[Team]:
+    """On the cluster at `address`, or else on a local Ray. `options` are the servers'."""
+    servers = gs.ParameterServer(f"recipe-{secrets.token_hex(4)}", workers, **options)
+    with ExitStack() as stack:
+        threads = None
+        if address is None:
+            ray = stack.enter_context(gs.local_ray(num_cpus=workers - 1, logging_level="error"))
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads := max(1, torch.get_num_threads() // workers))
+        else:
+            ray = import_module("ray")
+            stack.enter_context(ray.init(address=address, logging_level="error"))
+        stack.callback(servers.shutdown)
+        team = _Leader(servers, ray, threads)
+        stack.callback(team.dismiss)
+        yield team
+
+
+class _Worker(Team):
+    may_resize = True
+
+    def __init__(self, servers: gs.ParameterServer, rank: int) -> None:
+        self.replicas, self.rank, self.size = servers, rank, servers.workers
+        self._turns: Iterator[int] | None = None
+
+    def turn(self, step: int) -> int:
+        """A worker may take several turns in a step, or miss steps. None repeats a batch."""
+        if self._turns is None:
+            self._turns = itertools.count(step * -(-self.replicas.aggregate // self.size))
+        return next(self._turns)
+
+    def steps_taken(self, task: Task[Any, Any], before: int) -> int:
+        reports = [optimizer.report for optimizer in task.optimizers.values()]
+        return min(task.steps, *(report.updates + report.skips for report in reports))
+
+
+class _Leader(_Worker):
+    def __init__(self, servers: gs.ParameterServer, ray: Any, threads: int | None) -> None:
+        super().__init__(servers, 0)
+        self._ray, self._threads = ray, threads
+        self._others: list[Any] = []
+
+    def summon(self, task: Task[Any, Any], step: int) -> None:
+        """The others get the data from here, and their weights from the servers."""
+        bare = copy.copy(task)
+        del bare.model, bare.optimizers, bare.team
+        # Ray starts a task that was killed again, and that is then a replacement.
+        work = self._ray.remote(num_gpus=int(task.device.type == "cuda"), max_retries=-1)(_work)
+        arguments = self._ray.put(bare), self.replicas, step, self._threads
+        self._others = [work.remote(rank, *arguments) for rank in range(1, self.size)]
+
+    def steps_taken(self, task: Task[Any, Any], before: int) -> int:
+        self._ray.get(self._ray.wait(self._others, timeout=0)[0])  # one that has ended has failed
+        return super().steps_taken(task, before)
+
+    def dismiss(self) -> None:
+        while self._others:
+            self._ray.cancel(self._others.pop(), force=True)
+
+
+def _work(
+    rank: int, task: Task[Any, Any], servers: gs.ParameterServer, step: int, threads: int | None
+) -> None:
+    """It never stops by itself: the leader may still need its gradients for the last step."""
+    torch.set_num_threads(threads or torch.get_num_threads())
+    task.team, task.device = _Worker(servers, rank), open_device(task.device.type)
+    task.model = task.make_model(task.settings, task.layout, task.device)
+    task.optimizers = task.make_optimizers(servers, None)
+    step = task.team.steps_taken(task, step)
+    while True:
+        task.take_turn(step)
