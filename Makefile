@@ -1,8 +1,7 @@
 # Each target makes the environment that it needs. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 TORCH := torch==2.13.0
-BENCHMARKS ?= step rules statistics_cost iteration interfaces startup scale private \
-	replicas backup_workers
+RESULTS := runs/benchmarks
 
 .PHONY: demo test test-gpu lint bench
 
@@ -21,8 +20,11 @@ lint: .venv/dev-ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
 
-bench: .venv/dev-ready
-	for name in $(BENCHMARKS); do .venv/bin/python benchmarks/$$name.py || exit; done
+# Writes every table of docs/benchmarks.md, and its chart. It takes over an hour, and 16 GB.
+bench: .venv/bench-ready
+	mkdir -p $(RESULTS)
+	.venv/bin/python benchmarks/all.py $(RESULTS)/tables.md
+	.venv/bin/python benchmarks/chart.py $(RESULTS)/tables.md $(RESULTS)/speed.png
 
 .venv/demo-ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -31,4 +33,8 @@ bench: .venv/dev-ready
 
 .venv/dev-ready: .venv/demo-ready requirements-dev.txt
 	.venv/bin/pip install --quiet $(TORCH) --requirement requirements-dev.txt
+	touch $@
+
+.venv/bench-ready: .venv/dev-ready
+	.venv/bin/pip install --quiet $(TORCH) heavyball==3.2.1
 	touch $@

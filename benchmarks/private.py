@@ -14,7 +14,7 @@ import warnings
 import torch
 import torch.nn.functional as F
 from opacus import PrivacyEngine
-from private_models import MODELS, OTHER_MODELS
+from private_models import GENERAL_MODELS, MODELS, OTHER_MODELS
 from race import Contestant, duration, print_header, print_row, race
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -86,6 +86,7 @@ def finalists(contestants: dict[str, Contestant]) -> dict[str, Contestant]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--other", action="store_true", help="models that nothing was tuned on")
+    parser.add_argument("--general", action="store_true", help="models with no fast path")
     parser.add_argument("--seconds", type=float, default=10, help="for each model")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
@@ -102,7 +103,8 @@ def main() -> None:
     titles = "model", "non-private", "Opacus's best", "gradstep", "ratio", "limit", "peak memory"
     print_header(*titles)
     ratios = []
-    for name, build in (OTHER_MODELS if arguments.other else MODELS).items():
+    models = GENERAL_MODELS if arguments.general else OTHER_MODELS if arguments.other else MODELS
+    for name, build in models.items():
         torch.manual_seed(0)
         model, x = build()
         y = torch.randint(10, (len(x),))

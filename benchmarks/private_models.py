@@ -1,4 +1,4 @@
-"""The models of the private benchmark, each with a batch. Opacus knows all of their layers."""
+"""The models of the private benchmark, each with a batch. Opacus can run them all."""
 
 from itertools import pairwise
 
@@ -10,6 +10,10 @@ from torch import nn
 def mlp(*widths: int) -> nn.Module:
     layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
+
+
+def prelu_mlp(*widths: int) -> nn.Module:
+    return nn.Sequential(*(nn.PReLU() if type(x) is nn.ReLU else x for x in mlp(*widths)))
 
 
 def small_cnn() -> nn.Module:
@@ -71,4 +75,9 @@ OTHER_MODELS = {
     "CNN with group norm": lambda: (vgg(24, 48, side=40, norm=True), torch.randn(50, 3, 40, 40)),
     "wide CNN on few pixels": lambda: (vgg(96, 192, side=8), torch.randn(100, 3, 8, 8)),
     "narrow transformer": lambda: (Transformer(500, 150, 96, 3), torch.randint(500, (20, 150))),
+}
+# PReLU has no fast path, in gradstep or in Opacus.
+GENERAL_MODELS = {
+    "small MLP with PReLU": lambda: (prelu_mlp(30, 60, 60, 10), torch.randn(16, 30)),
+    "MLP with PReLU": lambda: (prelu_mlp(500, 700, 700, 10), torch.randn(128, 500)),
 }

@@ -22,6 +22,7 @@ sys.stderr = sys.stdout
 import torch, gradstep as gs
 from gradstep.cli import main
 
+assert "numba" not in sys.modules  # it would be most of the import's time
 model = torch.nn.Linear(2, 1).half()
 opt = gs.AdamW(model, clip_norm=1, average=0.9, loss_scale=8)
 for line in sys.argv[1:]:

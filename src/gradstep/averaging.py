@@ -35,10 +35,10 @@ def swapped(parameters: Sequence[Tensor], entries: Entries) -> Iterator[None]:
         del open_swaps[token]
 
 
+@torch.no_grad()
 def _write(parameters: list[Tensor], values: list[Tensor]) -> None:
-    if parameters:
-        with torch.no_grad():
-            sharded.copy_all(parameters, values)
+    sharded.copy_all(parameters, values)
+    sharded.drop_gathered(parameters)
     torch.clear_autocast_cache()
 
 

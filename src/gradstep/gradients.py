@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradstep.kernels.checks import Watch
 from gradstep.kernels.element import new_like
+from gradstep.sharded import copy_all
 
 _layout, _device = attrgetter("layout"), attrgetter("device")
 
@@ -106,8 +107,7 @@ class Gradients:
         """Makes copies of these rows of `tensors` our own."""
         parameters = [self.parameters[i] for i in rows]
         rooms = self.buffers.like(parameters) if self.buffers else list(map(new_like, parameters))
-        if rows:
-            torch._foreach_copy_(rooms, _alike([tensors[i] for i in rows], rooms))
+        copy_all(rooms, _alike([tensors[i] for i in rows], rooms))
         for i, room in zip(rows, rooms, strict=True):
             self.tensors[i] = room
         return rooms

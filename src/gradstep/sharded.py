@@ -12,10 +12,16 @@ from torch import Tensor
 
 from gradstep.kernels.measurement import join_shards
 
+_PLAIN = {Tensor, torch.nn.Parameter}
+
 
 def is_sharded(tensor: Tensor | None) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and rarely in use
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def any_sharded(tensors: Sequence[Tensor]) -> bool:
+    return not set(map(type, tensors)) <= _PLAIN and any(map(is_sharded, tensors))
 
 
 def local(tensor: Any) -> Any:
@@ -36,14 +42,22 @@ def fsdp_modules() -> list[Any]:
     return [module for module in modules if hasattr(module, "reshard")]
 
 
-def copy_all(parameters: list[Tensor], values: list[Tensor]) -> None:
-    """Also makes FSDP drop the weights that it gathered, which it would otherwise go on using."""
-    if not any(map(is_sharded, {type(p): p for p in parameters}.values())):
-        return torch._foreach_copy_(parameters, values)
-    for parameter, value in zip(parameters, values, strict=True):
-        parameter.copy_(value)
-    for module in fsdp_modules():
-        module.reshard()
+def copy_all(targets: list[Tensor], values: list[Tensor]) -> None:
+    if any_sharded(targets):  # which have no bulk copy
+        for target, value in zip(targets, values, strict=True):
+            target.copy_(value)
+    elif targets:
+        torch._foreach_copy_(targets, values)
+
+
+def drop_gathered(parameters: Sequence[Tensor]) -> None:
+    """After a forward pass with no backward, FSDP goes on using the weights that it gathered.
+
+    Call this after a write to the shards, so that the next forward pass sees it.
+    """
+    if any_sharded(parameters):
+        for module in fsdp_modules():
+            module.reshard()
 
 
 def reducer(parameters: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
@@ -54,7 +68,7 @@ def reducer(parameters: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
             for axis, placement in enumerate(parameter.placements):
                 if not placement.is_replicate():
                     rows[axis, parameter.device_mesh].append(i)
-    if not any(map(is_sharded, parameters)):
+    if not any_sharded(parameters):
         return None
 
     @cache

@@ -494,3 +494,16 @@ def test_no_other_optimizer_steps_a_private_parameter(make):
     gc.collect()
     other.step()
     assert not model._forward_hooks and not model[0]._forward_pre_hooks
+
+
+@pytest.mark.parametrize("loss_scale", ["auto", 4])
+def test_the_reported_scale_does_not_show_an_empty_lot(loss_scale):
+    model, privacy = nn.Linear(1, 1), gs.Privacy(10, 0.7, clip=1, noise=1, seed=3)
+    opt, scales = gs.SGD(model, privacy=privacy, loss_scale=loss_scale), []
+    for lot in privacy.lots(torch.randn(10, 1), steps=6):
+        for x in lot:
+            with torch.autocast("cpu", torch.float16):
+                opt.backward(model(x)[:, 0].float())
+        opt.step()
+        scales.append((lot._size > 0, opt.report.loss_scale))
+    assert not scales[0][0] and set(scales) == {(False, scales[0][1]), (True, scales[0][1])}

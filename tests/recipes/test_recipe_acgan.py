@@ -33,10 +33,9 @@ def test_the_layers_at_28x28():
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 9, 14), (3, 33, 20), (1, 3, 256)])
 def test_other_image_sizes(shape):
     model = acgan.ACGAN(shape, classes=3)
-    samples = acgan.sample(model, per_class=2)
-    assert samples.shape == (3, 2, *shape)
-    assert model.generator.training
-    logits, _ = model.discriminator(samples.flatten(0, 1))
+    samples = model.generator(torch.arange(6) % 3)
+    assert samples.shape == (6, *shape)
+    logits, _ = model.discriminator(samples)
     assert logits.shape == (6, 1)
 
 

@@ -160,7 +160,7 @@ def test_pairs_match_by_name_whatever_the_ending_or_accent(paths):
     training, held_out = data.load_pairs(*paths, size=None)
     assert (len(training.a), len(held_out.a)) == (8, 2)
     assert sorted(shades(training.a) + shades(held_out.a)) == list(range(10))
-    for a, b in training, held_out:
+    for a, b, _ in training, held_out:
         assert a.shape == b.shape == (3, 6, 6)
         assert torch.equal(a.pixels + 100, b.pixels)
 
@@ -185,5 +185,35 @@ def test_one_data_set_is_paired_with_its_edges():
     edges = torch.tensor([0, 0, 200, 200, 0], dtype=torch.uint8).expand(1, 1, 5, 5)
     assert torch.equal(pairs.edge_maps(step), edges)
     assert torch.equal(pairs.edge_maps(step.mT), edges.mT)
-    (a, b), _ = data.load_pairs(None, None, None)
+    (a, b, _), _ = data.load_pairs(None, None, None)
     assert torch.equal(b.pixels, pairs.edge_maps(a.pixels))
+
+
+def test_pairs_inside_the_training_and_test_sets():
+    for shade, side in enumerate(["train/A", "train/B", "test/A", "test/B"]):
+        put(f"data/{side}/one.png", shade)
+    training, held_out = data.load_pairs(Path("data"), None, None)
+    assert [shades(images) for images in (*training[:2], *held_out[:2])] == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize(
+    ("files", "command", "cause"),
+    [
+        (["train/a", "loose"], ["sagan"], "loose.png lies loose"),
+        (["A/a", "B/a", "loose"], ["joint-glow"], "loose.png lies loose"),
+        (["A/train/a", "A/test/b", "B/train/a"], ["joint-glow"], "has no partner"),
+        (["train/cat/a", "train/dog/b", "test/c"], ["private"], "all of one"),
+        (["train/cat/a", "train/dog/b", "test/c"], ["glow"], "training set's classes"),
+    ],
+)
+def test_a_layout_that_would_train_on_the_wrong_thing_is_refused(files, command, cause, capsys):
+    for name in files:
+        put(f"data/{name}.png")
+    assert train(*command, "--data=data") == 1
+    assert cause in capsys.readouterr().err
+    assert not Path("run").exists()
+
+
+def test_a_deep_images_transparent_shade_is_white():
+    put("data/clear.png", 1000, "I;16", transparency=1000)
+    assert shades(data.load(Path("data"))) == [255]

@@ -81,3 +81,8 @@ def test_a_cut_or_oversized_archive_is_refused(archive, monkeypatch):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ValueError, match=r"data\.npz cannot be read"):
         data.load(path)
+
+
+def test_labels_under_an_unknown_name_are_not_passed_over(archive):
+    with pytest.raises(ValueError, match="kinds looks like labels"):
+        data.load(archive(images=GREY, kinds=LABELS))

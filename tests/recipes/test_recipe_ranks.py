@@ -141,4 +141,7 @@ def test_ranks_spend_what_one_process_does(both, folder, monkeypatch):
 def test_another_number_of_processes_is_refused(both, folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     assert train("glow", "--out=glow", "--steps=5") == 1
-    assert "has 2 as its number of processes, not 1" in capsys.readouterr().err
+    assert (
+        "has 2 as its number of processes (torchrun's, or --workers), not 1"
+        in capsys.readouterr().err
+    )

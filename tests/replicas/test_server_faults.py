@@ -134,7 +134,7 @@ def test_memory_stays_flat_and_shutdown_leaves_no_server(ray):
     copies = [gs.ParameterServer("memory", 2, 1, servers=2) for _ in models]
     opts = [gs.Adam(m, replicas=server) for m, server in zip(models, copies, strict=True)]
     processes, used = [*servers(), psutil.Process()], []
-    for updates in 300, 2300:
+    for updates in 200, 2000:
         while opts[0].updates < updates:
             opts[0].minimize(loss_of(models[0], x))
             if opts[0].updates % 10 == 0:

@@ -23,28 +23,19 @@ def between(least: int, most: int) -> Callable[[str], int]:
 count, examples = between(1, 10**9), between(1, 10**15)
 
 
-def positive(text: str) -> float:
-    if not 0 < _number(text) < math.inf:
-        raise ArgumentTypeError(f"{text!r} is not a positive number")
-    return float(text)
+def _such_that(fits: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not fits(_number(text)):
+            raise ArgumentTypeError(f"{text!r} is not {wanted}")
+        return float(text)
+
+    return number
 
 
-def not_negative(text: str) -> float:
-    if not 0 <= _number(text) < math.inf:
-        raise ArgumentTypeError(f"{text!r} is not a number from 0 up")
-    return float(text)
-
-
-def delta(text: str) -> float:
-    if not 0 < _number(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a number above 0 and below 1")
-    return float(text)
-
-
-def rate(text: str) -> float:
-    if not 0 < _number(text) <= 1:
-        raise ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
-    return float(text)
+positive = _such_that(lambda x: 0 < x < math.inf, "a positive number")
+not_negative = _such_that(lambda x: 0 <= x < math.inf, "a number from 0 up")
+delta = _such_that(lambda x: 0 < x < 1, "a number above 0 and below 1")
+rate = _such_that(lambda x: 0 < x <= 1, "a number above 0 and at most 1")
 
 
 def loss_scale(text: str) -> LossScale:

@@ -54,6 +54,7 @@ class PrivateSource(Source):
         self._sums = _Sums([])
         self._surveyor = Surveyor()
         self._scaler = scaler
+        self._used_scale: float | None = None
         self._warned = False
         refusals.keep_others_off(self)
 
@@ -84,7 +85,7 @@ class PrivateSource(Source):
         if window is None:
             for root in self._roots:
                 refusals.check_model(root)
-        scale = scale_for([losses])
+        self._used_scale = scale = scale_for([losses])
         tape = Tape(autograd.scaled(losses, scale or 1.0), self.roster.parameters)
         if not tape.nodes:
             autograd.refuse_unreached(self.roster)
@@ -235,7 +236,10 @@ class PrivateSource(Source):
         return self._window
 
     def _shown_scale(self) -> float | None:
-        """It follows the weights and not the losses' graphs, or it would show an empty lot."""
+        """Only a loss's graph shows autocast, so the true scale can tell that a lot was empty."""
+        privacy = self.privacy
+        if self._used_scale and (privacy._lot is None or privacy.lot_size >= _NEVER_EMPTY):
+            return self._used_scale
         return self._scaler.for_graph(any(p.dtype is torch.float16 for p in self.roster.parameters))
 
     def _trainable(self) -> list[Tensor | None]:
@@ -271,6 +275,7 @@ def _describe(trainable: list[Tensor | None]) -> list[object]:
     return [None if p is None else (id(p), p.shape, p.dtype, p.device) for p in trainable]
 
 
+_NEVER_EMPTY = 64  # the chance that such a lot is empty is below 1e-27
 _CHANGED = "parameters were frozen, added or moved between backward and step"
 _ONE_EACH = (
     "Give backward one loss for each example: add up an example's tokens, and its real and fake "

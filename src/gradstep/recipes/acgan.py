@@ -19,7 +19,6 @@ from torch import Tensor, nn
 import gradstep as gs
 from gradstep.recipes.layers import Double, Halve, Linear, Shape, halvings, padding, smallest_grid
 
-BATCH_SIZE = 64
 NOISE = 62
 FEATURES = 1024
 LEAK = 0.2
@@ -157,15 +156,3 @@ def train_step(
     gs.minimize({optimizers["G"]: g_loss, optimizers["Q"]: q_loss})
 
     return {"D": d_loss.item(), "G": g_loss.item(), "Q": q_loss.item()}
-
-
-@torch.no_grad()
-def sample(model: ACGAN, per_class: int) -> Tensor:
-    """New images in fp32, indexed by class, sample, channel, row and column."""
-    generator = model.generator
-    labels = torch.arange(generator.classes, device=next(generator.parameters()).device)
-    was_training = generator.training
-    generator.eval()  # batch statistics of a single class would erase the class
-    images = torch.stack([generator(label.repeat(per_class)) for label in labels])
-    generator.train(was_training)
-    return images.float()

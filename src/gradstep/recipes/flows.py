@@ -96,9 +96,8 @@ class Coupling(nn.Module):
         super().__init__()
         layers: list[nn.Module] = []
         for hidden in Conv2d(channels // 2, width, 3, padding=1), Conv2d(width, width, 1):
-            nn.init.kaiming_normal_(
-                hidden.weight
-            )  # keeps the variance, as the paper's actnorm does
+            # This keeps the variance, as the paper's actnorm does.
+            nn.init.kaiming_normal_(hidden.weight)
             layers += [hidden, nn.ReLU(inplace=True)]
         self.predictor = Predictor(*layers, inputs=width, channels=channels // 2)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradstep.replicas.contents import dense_strides
 from gradstep.replicas.partition import Cut
 from gradstep.replicas.ranks import Ranks
+from gradstep.sharded import copy_all
 
 BUCKET_SIZE = 2**21  # elements. A bucket is closed once it has so many.
 
@@ -176,8 +177,3 @@ class Bucket:
         for each in work:
             each.wait()
         return bool(work)
-
-
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)

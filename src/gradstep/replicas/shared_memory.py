@@ -8,9 +8,10 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from gradstep.replicas.buckets import Bucket, copy_all
+from gradstep.replicas.buckets import Bucket
 from gradstep.replicas.partition import Cut
 from gradstep.replicas.ranks import Ranks, SharedError
+from gradstep.sharded import copy_all
 
 _FOLDER = "/dev/shm"
 

@@ -2,6 +2,6 @@
 
 from gradstep.recipes.data.images import Images, Layout, fingerprint
 from gradstep.recipes.data.loading import load, load_with_held_out
-from gradstep.recipes.data.pairs import Pairs, load_pairs
+from gradstep.recipes.data.pairs import load_pairs
 
-__all__ = ["Images", "Layout", "Pairs", "fingerprint", "load", "load_pairs", "load_with_held_out"]
+__all__ = ["Images", "Layout", "fingerprint", "load", "load_pairs", "load_with_held_out"]

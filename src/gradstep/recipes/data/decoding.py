@@ -82,6 +82,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values do not lie between 0 and {white}")
+    if isinstance(clear := image.info.get("transparency"), int):
+        values = np.where(values == clear, white, values)
     return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
 
 

@@ -24,7 +24,16 @@ def splits(folder: Path) -> tuple[Path, Path | None]:
     inside = subfolders(folder)
     if "train" not in inside or inside.keys() - {"train", *_TEST_SETS}:
         return folder, None
+    refuse_loose(folder, "its training set")
     return inside["train"], next((inside[name] for name in _TEST_SETS if name in inside), None)
+
+
+def refuse_loose(folder: Path, beside: str) -> None:
+    if loose := [p for p in _visible(folder) if p.is_file() and p.suffix.lower() in SUFFIXES]:
+        raise ValueError(
+            f"{loose[0]} lies loose beside {beside}, and would be left out: move it into a "
+            "subfolder, or away"
+        )
 
 
 def subfolders(folder: Path) -> dict[str, Path]:

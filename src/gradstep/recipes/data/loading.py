@@ -42,7 +42,7 @@ def hold_out(train: Source, test: Source | None) -> tuple[Source, Source]:
         return train, test
     if len(train) < 5:
         raise ValueError(
-            f"{train.origin} has {len(train)} images, too few to hold a fifth of them out"
+            f"{train.origin} has too few images to hold a fifth of them out: {len(train)}, of 5"
         )
     # Shuffled, since files are often sorted by class. numpy never changes this generator.
     held = np.random.RandomState(0).permutation(len(train)) < len(train) // 5

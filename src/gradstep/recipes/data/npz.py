@@ -15,7 +15,7 @@ from gradstep.recipes.data.sources import Arrays, Split
 # The names of the images and of their labels, in lower case. They cover Keras and MedMNIST.
 _TRAIN = (
     ("x_train", "train_images", "train_x", "images", "x", "data", "arr_0"),
-    ("y_train", "train_labels", "train_y", "labels", "y", "target", "targets", "arr_1"),
+    ("y_train", "train_labels", "train_y", "labels", "label", "y", "target", "targets", "arr_1"),
 )
 _TEST = ("x_test", "test_images", "test_x"), ("y_test", "test_labels", "test_y")
 
@@ -32,6 +32,8 @@ def find(path: Path) -> Split:
                     f"it holds {', '.join(archive) or 'nothing'}, "
                     f"and the images must be named one of {', '.join(_TRAIN[0])}"
                 )
+            if not _key(archive, _TRAIN[1]):
+                _refuse_stray_labels(archive, len(train))
             if test and _key(archive, _TRAIN[1]) and not _key(archive, _TEST[1]):
                 raise ValueError("it has labels for only one of its training and test sets")
     except (EOFError, MemoryError, ValueError, zipfile.BadZipFile, zlib.error) as error:
@@ -48,6 +50,16 @@ def _read(
     pixels = _bytes(_channels_first(np.asarray(archive[images])))
     given = np.asarray(archive[labels]) if labels else np.zeros(len(pixels))
     return Arrays(path, pixels, _labels(given, len(pixels)))
+
+
+def _refuse_stray_labels(archive: Mapping[str, Any], count: int) -> None:
+    for name in archive:
+        values = np.asarray(archive[name])
+        if values.shape in ((count,), (count, 1)) and values.dtype.kind in "biuSU":
+            raise ValueError(
+                f"{name} looks like labels: name them one of {', '.join(_TRAIN[1])}, or leave "
+                "them out"
+            )
 
 
 def _key(archive: Mapping[str, Any], names: Sequence[str]) -> str | None:

@@ -18,7 +18,7 @@ RUNS = Path("runs")
 # What a run records beside its options, and how an error speaks of it.
 _FACTS = {
     "recipe": "the recipe {}",
-    "processes": "{} as its number of processes",
+    "processes": "{} as its number of processes (torchrun's, or --workers)",
     "examples": "{} training images",
 }
 

@@ -22,6 +22,10 @@ class Team:
     replicas: Any = None  # for every optimizer
     may_resize = False  # whether a run may resume with another number of workers
 
+    @property
+    def batches_per_update(self) -> int:
+        return self.size
+
     def summon(self, task: Any, step: int) -> None:
         """Starts the workers that were not launched with this one."""
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,10 +42,14 @@ class _Worker(Team):
         self.replicas, self.rank, self.size = servers, rank, servers.workers
         self._turns: Iterator[int] | None = None
 
+    @property
+    def batches_per_update(self) -> int:
+        return int(self.replicas.aggregate)
+
     def turn(self, step: int) -> int:
         """A worker may take several turns in a step, or miss steps. None repeats a batch."""
         if self._turns is None:
-            self._turns = itertools.count(step * -(-self.replicas.aggregate // self.size))
+            self._turns = itertools.count(step * math.ceil(self.batches_per_update / self.size))
         return next(self._turns)
 
     def steps_taken(self, task: Task[Any, Any], before: int) -> int:

@@ -36,6 +36,11 @@ class PrivateTask(Task[PrivateSettings, nn.Module]):
 
     def read_data(self) -> data.Images:
         images, self.held_out = data.load_with_held_out(self.settings.data, self.settings.size)
+        if len(self.held_out.names) < 2:
+            raise ValueError(
+                "the held-out images decide the classes, and they are all of one. Give the test "
+                "set labels, as a subfolder for each class."
+            )
         return images
 
     @staticmethod
@@ -89,7 +94,7 @@ class PrivateTask(Task[PrivateSettings, nn.Module]):
             f"{plan.steps} steps, lot size {plan.lot_size}, clip {plan.clip}, lr {plan.lr}, noise "
             f"{round_up(plan.noise)}: epsilon {round_up(self._total)} at delta {plan.delta}\n"
             f"Accuracy is measured on {len(self.held_out):,} held-out images, "
-            "which are not protected"
+            "which are not protected, and alone decide the classes"
         )
 
     def status(self, history: History) -> str:

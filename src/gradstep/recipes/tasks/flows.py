@@ -42,11 +42,17 @@ class FlowTask(GenerativeTask[S, M]):
                 means[name] += value.item() * len(indices) / len(self.held_out)
         return dict(means)
 
+    def outcome(self, results: Figures) -> str:
+        """Without classes, the class's loss and error are zeros that say nothing."""
+        hidden = () if self.settings.conditional else ("bits_y", "error")
+        return super().outcome({k: v for k, v in results.items() if not k.startswith(hidden)})
+
     def rule(self) -> dict[str, Any]:
         """The arguments of `glow.make_optimizer`."""
         settings = self.settings
         return dict(
-            updates_per_epoch=len(self.images) / (settings.batch_size * self.team.size),
+            updates_per_epoch=len(self.images)
+            / (settings.batch_size * self.team.batches_per_update),
             rule=settings.optimizer,
             lr=settings.lr,
             polyak_epochs=settings.polyak_epochs,
@@ -64,6 +70,8 @@ class GlowTask(FlowTask[GlowSettings, glow.Glow]):
         images, self.held_out = data.load_with_held_out(
             settings.data, settings.size, all_classes=True
         )
+        if settings.conditional and not torch.isin(self.held_out.labels, images.labels).any():
+            raise ValueError("--conditional needs a test set with the training set's classes")
         return images
 
     def data_sets(self) -> Sequence[data.Images]:
@@ -106,8 +114,12 @@ class JointGlowTask(FlowTask[JointGlowSettings, joint_glow.JointGlow]):
     def read_data(self) -> data.Images:
         settings = self.settings
         pairs, held_out = data.load_pairs(settings.data, settings.data_b, settings.size)
-        self.partners, (self.held_out, self.held_out_partners) = pairs.b, held_out
+        _, self.partners, self._origin_of_b = pairs
+        self.held_out, self.held_out_partners, _ = held_out
         return pairs.a
+
+    def describe(self) -> str:
+        return f"{super().describe()}\nTheir partners are {self._origin_of_b}"
 
     def data_sets(self) -> Sequence[data.Images]:
         return self.images, self.partners, self.held_out, self.held_out_partners
@@ -144,10 +156,11 @@ class JointGlowTask(FlowTask[JointGlowSettings, joint_glow.JointGlow]):
 
     @classmethod
     def sample(cls, model: joint_glow.JointGlow, layout: Layout, request: Request) -> list[Row]:
-        if not request.images or request.classes or request.count:
+        if not request.images:
+            raise ValueError("a joint-glow run translates images: gradstep sample RUN IMAGE...")
+        if request.classes or request.count:
             raise ValueError(
-                "a joint-glow run translates images, and takes neither --classes nor --count: "
-                "gradstep sample RUN IMAGE..."
+                "a joint-glow run translates images, and takes no --classes or --count"
             )
         paths = [
             path

@@ -78,11 +78,25 @@ class GenerativeTask(Task[S, M]):
         return ", ".join(f"{name}={curves[name][-1]:.3f}" for name in self.shown if name in curves)
 
     def outcome(self, results: Figures) -> str:
-        lines = [f"{name}: {_counts(optimizer)}" for name, optimizer in self.optimizers.items()]
+        lines = [
+            f"{name}: {self._counts(optimizer)}" for name, optimizer in self.optimizers.items()
+        ]
         if results:
             figures = ", ".join(f"{name} {value:.4f}" for name, value in results.items())
-            lines.append(f"Held out, on the average: {figures}")
+            lines.append(f"Held out, with the averaged weights: {figures}")
         return "\n".join(lines)
+
+    def _counts(self, optimizer: gs.Optimizer) -> str:
+        report = optimizer.report
+        counts = f"updates {report.updates}, skips {report.skips}, loss scale {report.loss_scale:g}"
+        if report.skips <= report.updates:
+            return counts
+        advice = "a dynamic scale takes a few steps to find its level"
+        if report.loss_scale <= 1:
+            advice = "the training has diverged"
+        elif isinstance(self.settings.loss_scale, float):
+            advice = "try a lower --loss-scale"
+        return f"{counts} (most steps overflowed: {advice})"
 
 
 def class_rows(
@@ -102,11 +116,3 @@ def class_rows(
 
 def in_batches(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     return torch.cat([function(part).float().cpu() for part in inputs.split(_AT_ONCE)])
-
-
-def _counts(optimizer: gs.Optimizer) -> str:
-    report = optimizer.report
-    counts = f"updates {report.updates}, skips {report.skips}, loss scale {report.loss_scale:g}"
-    if report.skips > report.updates:
-        return f"{counts} (most steps overflowed: try a lower --loss-scale, or more --steps)"
-    return counts
