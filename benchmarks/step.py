@@ -15,11 +15,16 @@ from race import Contestant, duration, print_header, print_row, race
 import gradstep as gs
 
 CLIP, DECAY = 1.0, 0.999
+NEVER = 10**9  # a scale that grew would overflow in the end, and a skipped step is no fair race
 FUSED = partial(torch.optim.AdamW, fused=True)
 
 
 def ours(weights: list) -> Contestant:
-    optimizer, feed = gs.AdamW(weights, clip_norm=CLIP, average=DECAY), Feed(weights)
+    scale = gs.DynamicScale(growth_interval=NEVER, enabled=weights[0].dtype is torch.float16)
+    optimizer, feed = (
+        gs.AdamW(weights, clip_norm=CLIP, average=DECAY, loss_scale=scale),
+        Feed(weights),
+    )
 
     def prepare() -> None:
         assert optimizer.backend != "eager", "the compiled back end cannot run here"
@@ -35,7 +40,9 @@ def assembly(weights: list, adamw: Callable = FUSED) -> Contestant:
     masters = [weight.detach().float() for weight in weights] if is_half else weights
     averages = [master.detach().clone() for master in masters]
     optimizer = adamw(masters)
-    scaler = torch.amp.GradScaler(weights[0].device.type, enabled=dtype is torch.float16)
+    scaler = torch.amp.GradScaler(
+        weights[0].device.type, growth_interval=NEVER, enabled=dtype is torch.float16
+    )
     scaler.scale(weights[0].new_ones(()))
     wide_gradients = [torch.zeros_like(master) for master in masters] if is_half else []
     for master, gradient in zip(masters, wide_gradients, strict=False):

@@ -109,7 +109,7 @@ def test_gradients_travel_once_a_step_and_minimize_sends_them_early(size):
         hidden.register_hook(lambda _: before_the_end.extend(sizes))
         opt.minimize(model[1:](hidden).mean())
     assert sizes == once
-    assert model[2].weight.numel() in before_the_end
+    assert sum(p.numel() for p in model[2].parameters()) in before_the_end
 
 
 @every_mode

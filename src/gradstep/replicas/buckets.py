@@ -12,18 +12,18 @@ from gradstep.replicas.partition import Cut
 from gradstep.replicas.ranks import Ranks
 from gradstep.sharded import copy_all
 
-BUCKET_SIZE = 2**21  # elements. A bucket is closed once it has so many.
+BUCKET_SIZE = 2**22  # elements. A bucket is closed once it has so many.
 
 
-def runs(tensors: Iterable[tuple[int, Tensor]]) -> Iterator[list[int]]:
+def runs(tensors: Iterable[tuple[int, Tensor]], sharded: bool) -> Iterator[list[int]]:
     """Groups rows into buckets of one dtype and kind of device, in the order that they fill.
 
-    A large tensor has a bucket to itself, so that it can travel from where it lies.
+    A large sharded tensor has a bucket to itself, so that it can travel from where it lies.
     """
     members: dict[tuple[str, torch.dtype], list[int]] = {}
     sizes: dict[tuple[str, torch.dtype], int] = {}
     for row, tensor in tensors:
-        if tensor.numel() >= BUCKET_SIZE // 4:
+        if sharded and tensor.numel() >= BUCKET_SIZE // 2:
             yield [row]
             continue
         kind = tensor.device.type, tensor.dtype

@@ -35,7 +35,8 @@ class Convoy:
         self.buckets: list[Bucket] = []
         self._squares: list[Bucket] = []
         self._weights: list[Bucket] = []
-        for run in runs(reversed(list(compress(enumerate(parameters), travelling)))):
+        last_first = reversed(list(compress(enumerate(parameters), travelling)))
+        for run in runs(last_first, sharded=cuts is not None):
             like, dtype = {i: parameters[i] for i in run}, parameters[run[0]].dtype
             self.buckets.append(bucket := kind(like, working_dtype(dtype), ranks, cuts))
             if with_squares:  # float32 could not hold the square of every finite gradient

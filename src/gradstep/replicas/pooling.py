@@ -29,7 +29,7 @@ def check_same(ranks: Ranks, lines: list[str]) -> None:
 
 @torch.no_grad()
 def start_from_first(ranks: Ranks, tensors: list[Tensor]) -> None:
-    for run in runs((i, tensor) for i, tensor in enumerate(tensors) if tensor.numel()):
+    for run in runs(((i, x) for i, x in enumerate(tensors) if x.numel()), sharded=False):
         members = [tensors[i] for i in run]
         flat = ranks.from_first(torch.cat([t.reshape(-1).to(members[0].device) for t in members]))
         contents.overwrite(members, flat.split([tensor.numel() for tensor in members]))
@@ -61,7 +61,7 @@ def gather_state(
         for parameter, whole in zip(parameters, wholes, strict=True):
             cuts[parameter].piece(whole, ranks.rank).copy_(entries[parameter][key])
             result[parameter][key] = whole
-        for run in runs(enumerate(wholes)):
+        for run in runs(enumerate(wholes), sharded=True):
             bucket = Bucket({i: parameters[i] for i in run}, wholes[run[0]].dtype, ranks, cuts)
             bucket.start_gather(wholes)
             bucket.finish_gather(wholes)
