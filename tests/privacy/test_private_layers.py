@@ -241,6 +241,21 @@ def test_a_finite_loss_whose_gradient_is_not_counts_as_zero():
     check_against_loop(linear(bias=False), lambda m, x: m(x).square().sum(1).sqrt(), x)
 
 
+def test_a_nan_in_a_product_over_pairs_does_not_erase_the_other_examples():
+    def paired(model, x, partners):
+        return (model(x) @ partners.T).diagonal()
+
+    x, partners = torch.randn(2, 6, 5)
+    partners[1] = math.nan
+    divided = Net(lambda m, x: x / m.w, w=torch.rand(5) + 1)
+    examples = list(example_gradients(divided, paired, x, partners))
+    with slow_path(True):
+        found = Recorder(divided, 1).sum_of(paired(divided, x, partners))
+    assert_near(found, clipped_sum(examples, 1))
+    with pytest.raises(RuntimeError, match="kept apart"):
+        Recorder(model := linear(), 1).backward(paired(model, x, partners))
+
+
 def test_a_bad_example_that_cannot_be_kept_apart_raises():
     model, x = nn.Sequential(linear(bias=False), nn.PReLU()), torch.randn(6, 5)
     x[3] = 0

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradstep as gs
-from gradstep.replicas import buckets, heap, overlap
+from gradstep.replicas import buckets, heap
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "trajectories.json").read_text())
 TWO_REPLICA_RUNS = [run for run in RECORDED["cases"] if run["ranks"] == 2]
@@ -28,7 +28,6 @@ def run_seeded(test, arguments):
     torch.manual_seed(0)
     with (
         mock.patch.object(buckets, "BUCKET_SIZE", 16),
-        mock.patch.object(overlap, "SMALL", 10),
         mock.patch.object(heap, "SMALL", 10),
     ):
         test(**arguments)

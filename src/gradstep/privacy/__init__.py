@@ -3,7 +3,7 @@
 What is spent: `privacy` -> `lots`, `ledger`, `accounting`, `randomness`.
 What a step takes: `source` -> `refusals`, `calls`, `clipping`.
 How examples are clipped: `tape` reads the loss's graph, `ownership` finds each example's rows in
-it, `layers` turns those into `terms`, and `replay` covers whatever is left.
+it, `layers` turns those into `terms`, and `node_replay` or `replay` covers the rest.
 `ownership` leans on `probe`, `mixing`, `routing`, `layout` and `stand_ins`, and `terms` on
 `convolution` and its kernel, `correlation`.
 """

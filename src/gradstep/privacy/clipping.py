@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradstep.privacy import layers
 from gradstep.privacy.layers import Maker, Site
+from gradstep.privacy.node_replay import Place, replay_nodes
 from gradstep.privacy.ownership import Ownership
 from gradstep.privacy.replay import Replay
 from gradstep.privacy.tape import COPIES, RESHAPES, TRANSPOSE, Edge, Tape
@@ -28,7 +29,7 @@ class Clipped(NamedTuple):
     factors: dict[int, Tensor]
     dirty: bool
     sums: dict[int, Tensor]  # those that a replay has added up already
-    slow: list[int]  # those that took a whole backward pass for each example
+    slow: list[int]  # those that were replayed for each example
 
     @torch.no_grad()
     def add_to(self, totals: Mapping[int, Tensor]) -> None:
@@ -55,7 +56,8 @@ def clip_examples(
     scale: float,
     retain_graph: bool,
 ) -> Clipped:
-    uses, whole, behind = _plan(tape, ownership)
+    with _without_autocast(tape.parameters):
+        uses, whole, behind, slow = _plan(tape, ownership)
     row = {index: i for i, index in enumerate(tape.parameters)}
     norms = tape.losses.new_zeros((len(row), tape.examples), dtype=torch.float64)
     norms[:, ~tape.losses.isfinite()] = torch.nan
@@ -94,18 +96,36 @@ def clip_examples(
                     sums[i].add_(gradient, alpha=factor)
     by_row = factors_of(norms)
     dirty = not bool(norms.sum().isfinite())
-    return Clipped(summands, {i: by_row[row[i]] for i in summands}, dirty, sums, sorted(whole))
+    if dirty:
+        _refuse_spread(tape.losses.isfinite(), norms.sum(0).isfinite())
+    return Clipped(summands, {i: by_row[row[i]] for i in summands}, dirty, sums, sorted(slow))
 
 
-def _plan(tape: Tape, ownership: Ownership) -> tuple[dict[int, list[_Use]], set[int], set[int]]:
-    """The uses with a fast path, by node, and what `Replay` calls `whole` and `behind`."""
+def _refuse_spread(sound_losses: Tensor, sound_gradients: Tensor) -> None:
+    """In a product over all pairs of examples, zero times one's NaN reaches every other's rows."""
+    if sound_losses.any() and not sound_losses.all() and not sound_gradients.any():
+        raise RuntimeError(
+            "an example's loss is not finite, and its gradient cannot be kept apart from the "
+            "other examples' gradients. Compute each loss from its own example's rows only."
+        )
+
+
+class _Plan(NamedTuple):
+    uses: dict[int, list[_Use]]  # by node
+    whole: set[int]  # these two are `Replay`'s
+    behind: set[int]
+    slow: set[int]  # `whole`, or those that single nodes were replayed for
+
+
+def _plan(tape: Tape, ownership: Ownership) -> _Plan:
     if tape.examples == 1:
-        return {}, set(tape.parameters), set()
+        return _Plan({}, set(tape.parameters), set(), set(tape.parameters))
     shared = tape.weights | ownership.shared.keys()
     whole = {i for i, parameter in tape.parameters.items() if parameter._backward_hooks}
     if len(tape.nodes) - 1 in shared:
         whole = set(tape.parameters)
     found: list[tuple[int, _Use]] = []
+    unknown: dict[Place, Edge] = {}
     for position, inputs in enumerate(tape.inputs):
         if position in shared or position in ownership.silent:
             continue
@@ -118,9 +138,14 @@ def _plan(tape: Tape, ownership: Ownership) -> tuple[dict[int, list[_Use]], set[
                 shapes = tape.shape(edge), tape.shape(Edge(position, 0))
                 make = kind(Site(tape.nodes[position], index, *shapes, layout, tape.examples))
             if make is None:
-                whole |= tape.parameters_behind(edge.position)
+                unknown[position, index] = edge
             else:
                 found.append((position, _Use(make, *_follow(tape, edge))))
+    slow = whole.union(*(tape.parameters_behind(edge.position) for edge in unknown.values()))
+    replayed = replay_nodes(tape, unknown, ownership.layouts) if unknown and not whole else None
+    whole = slow if replayed is None else whole
+    for place, values in (replayed or {}).items():
+        found.append((place[0], _Use(partial(_known, values), *_follow(tape, unknown[place]))))
     uses, behind = defaultdict(list), set[int]()
     for position, use in found:
         if isinstance(use.target, Edge):
@@ -130,7 +155,11 @@ def _plan(tape: Tape, ownership: Ownership) -> tuple[dict[int, list[_Use]], set[
             reached = {use.target} - whole
         if reached:
             uses[position].append(use)
-    return uses, whole, behind
+    return _Plan(uses, whole, behind, slow)
+
+
+def _known(values: Tensor, output_gradient: Tensor) -> Tensor:
+    return values
 
 
 def _follow(tape: Tape, edge: Edge) -> tuple[list[Callable[[Term], Term]], int | Edge]:

@@ -105,7 +105,7 @@ class PrivateSource(Source):
             names = ", ".join(self.roster.names[i] for i in clipped.slow[:5])
             warnings.warn(
                 f"{len(clipped.slow)} tensors ({names}) have a use with no fast path for clipping "
-                "examples. They take an exact, slower one: a backward pass for each example.",
+                "examples. They take an exact, slower one, which replays each example.",
                 stacklevel=4,
             )
         return _Batch(len(losses), clipped, None)

@@ -58,10 +58,17 @@ def _finite(kind: str, name: str) -> tuple[float, float, float]:
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
+    for name, record in saved_records(node):
+        x = record.data
+        is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
+        if is_plain and x.is_floating_point() and x.numel() and not x._is_zerotensor():
+            yield name, x
+
+
+def saved_records(node: Any) -> Iterator[tuple[str, Any]]:
+    """As they are stored, so that no hook of checkpointing or offloading runs."""
     for name in dir(node):
         if name.startswith("_raw_saved_"):
             raw = getattr(node, name)
-            for x in (each.data for each in (raw if isinstance(raw, tuple) else [raw]) if each):
-                is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
-                if is_plain and x.is_floating_point() and x.numel() and not x._is_zerotensor():
-                    yield name.removeprefix("_raw_saved_"), x
+            for record in filter(None, raw if isinstance(raw, tuple) else [raw]):
+                yield name.removeprefix("_raw_saved_"), record

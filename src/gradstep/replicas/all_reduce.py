@@ -22,7 +22,7 @@ from gradstep.replicas.overlap import Overlapped
 from gradstep.replicas.partition import Partition
 from gradstep.replicas.ranks import Ranks, SharedError, as_message, digest, has_group, join_torchrun
 from gradstep.settings import Reading
-from gradstep.source import Backward, Outline, Source
+from gradstep.source import Backward, Outline, Overlap, Source
 from gradstep.state import Entries
 
 Batch = TypeVar("Batch")
@@ -111,7 +111,16 @@ class _Rank(Replica):
 
     # The step
 
-    def overlap(
+    @property
+    def overlap(self) -> Overlap | None:  # type: ignore[override]
+        """For one bucket of small tensors, meeting before the pass would only add a wait."""
+        convoy = self._convoy
+        is_in_vain = (
+            convoy is not None and len(convoy.buckets) == 1 and not convoy.has_large_tensors
+        )
+        return None if is_in_vain else self._overlap
+
+    def _overlap(
         self, loss: Tensor, backward: Backward, kept: Gradients | None, new: Gradients
     ) -> None:
         terms = [new] if kept is None else [kept, new]

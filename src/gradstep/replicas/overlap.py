@@ -10,7 +10,6 @@ from torch import Tensor
 
 from gradstep.gradients import Gradients
 from gradstep.replicas.exchange import Exchange
-from gradstep.replicas.heap import SMALL
 from gradstep.source import Backward
 
 _backward_pass_id = torch._C._current_graph_task_id
@@ -28,8 +27,7 @@ class Overlapped:
         self._arrived: list[Tensor | None] = [None] * len(parameters)
         terms[-1].tensors = self._arrived
         # The last bucket is full only when the pass ends, so its hooks would only free memory.
-        # That pays if the average tensor is not small: a hook costs as much as sending such a one.
-        self._frees = sum(len(b.flat) for b in buckets) > SMALL * sum(len(b.rows) for b in buckets)
+        self._frees = self._convoy.has_large_tensors
         self._missing = [
             {row for row in bucket.rows if parameters[row].requires_grad}
             for bucket in (buckets if self._frees else buckets[:-1])
