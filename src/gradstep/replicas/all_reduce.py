@@ -18,7 +18,7 @@ from gradstep.replica import Replica
 from gradstep.replicas import contents, pooling
 from gradstep.replicas.convoy import Convoy
 from gradstep.replicas.exchange import Exchange, Header, agree
-from gradstep.replicas.overlap import Overlapped
+from gradstep.replicas.overlap import Overlapped, is_worth_overlapping
 from gradstep.replicas.partition import Partition
 from gradstep.replicas.ranks import Ranks, SharedError, as_message, digest, has_group, join_torchrun
 from gradstep.settings import Reading
@@ -90,7 +90,7 @@ class _Rank(Replica):
         self._convoy: Convoy | None = None
         self._travelling: list[bool] = []  # which parameters the convoy carries
         self._exchange: Exchange | None = None  # from the header to the trailer
-        self._has_new_weights = self._must_compare = False
+        self._has_new_weights = self._must_compare = self._overlaps = False
         # A GradScaler would otherwise leave out the step on the one rank that overflowed.
         optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
 
@@ -113,12 +113,7 @@ class _Rank(Replica):
 
     @property
     def overlap(self) -> Overlap | None:  # type: ignore[override]
-        """For one bucket of small tensors, meeting before the pass would only add a wait."""
-        convoy = self._convoy
-        is_in_vain = (
-            convoy is not None and len(convoy.buckets) == 1 and not convoy.has_large_tensors
-        )
-        return None if is_in_vain else self._overlap
+        return self._overlap if self._overlaps else None
 
     def _overlap(
         self, loss: Tensor, backward: Backward, kept: Gradients | None, new: Gradients
@@ -215,6 +210,8 @@ class _Rank(Replica):
                 self._parameters = []
                 raise RuntimeError(f"{name} has changed its shape: build a new optimizer")
         self._partition.admit(parameters, [p.requires_grad for p in parameters])
+        # It depends on the sizes alone, so that a resumed run adds in the same order.
+        self._overlaps = is_worth_overlapping(parameters)
         cuts = [self._partition.cuts[p] for p in parameters] if self.sharded else None
         self._layout = digest((list(map(contents.describe, parameters, roster.names)), cuts))
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gradstep.gradients import Gradients, spread_of
 from gradstep.kernels.element import working_dtype
-from gradstep.replicas import heap
 from gradstep.replicas.buckets import Bucket, runs
+from gradstep.replicas.heap import Heap
 from gradstep.replicas.partition import Cut
 from gradstep.replicas.ranks import Ranks
 from gradstep.replicas.shared_memory import SharedBucket
@@ -44,10 +44,7 @@ class Convoy:
             if cuts is not None:
                 is_wide = dtype is bucket.flat.dtype
                 self._weights.append(bucket if is_wide else kind(like, dtype, ranks, cuts))
-        # On average. A hook on a gradient costs as much as sending a small one.
-        size = sum(len(bucket.flat) for bucket in self.buckets)
-        self.has_large_tensors = size > heap.SMALL * sum(travelling)
-        self.heap = heap.Heap()
+        self.heap = Heap()
         self._under_way = deque[Bucket]()
         self._sums = self._own_views(self.buckets)
         self._spreads = self._own_views(self._squares) if with_squares else None

@@ -9,10 +9,21 @@ import torch
 from torch import Tensor
 
 from gradstep.gradients import Gradients
+from gradstep.replicas import buckets, heap
 from gradstep.replicas.exchange import Exchange
 from gradstep.source import Backward
 
 _backward_pass_id = torch._C._current_graph_task_id
+
+
+def is_worth_overlapping(parameters: Sequence[Tensor]) -> bool:
+    """For one bucket of small tensors, meeting before the pass would only add a wait."""
+    return sum(map(Tensor.numel, parameters)) >= buckets.BUCKET_SIZE or _are_large(parameters)
+
+
+def _are_large(parameters: Sequence[Tensor]) -> bool:
+    """On average. A hook on a gradient costs as much as sending a small one."""
+    return sum(map(Tensor.numel, parameters)) > heap.SMALL * len(parameters)
 
 
 class Overlapped:
@@ -23,14 +34,14 @@ class Overlapped:
 
     def __init__(self, exchange: Exchange, terms: Sequence[Gradients]) -> None:
         self._exchange, self._terms, self._convoy = exchange, terms, exchange.convoy
-        parameters, buckets = self._convoy.parameters, self._convoy.buckets
+        parameters, in_order = self._convoy.parameters, self._convoy.buckets
         self._arrived: list[Tensor | None] = [None] * len(parameters)
         terms[-1].tensors = self._arrived
         # The last bucket is full only when the pass ends, so its hooks would only free memory.
-        self._frees = self._convoy.has_large_tensors
+        self._frees = _are_large([parameters[row] for bucket in in_order for row in bucket.rows])
         self._missing = [
             {row for row in bucket.rows if parameters[row].requires_grad}
-            for bucket in (buckets if self._frees else buckets[:-1])
+            for bucket in (in_order if self._frees else in_order[:-1])
         ]
         self._hooked: set[int] = set()
         self._lock = threading.Lock()  # each device has a thread
