@@ -17,8 +17,8 @@ open_swaps: dict[object, set[int]] = {}
 @contextmanager
 def swapped(parameters: Sequence[Tensor], entries: Entries) -> Iterator[None]:
     token, averaged, averages = object(), [], []
-    for parameter, entry in entries.items():
-        if (average := entry.get("average")) is not None:
+    for parameter in parameters:
+        if (average := entries.get(parameter, {}).get("average")) is not None:
             if average.dtype is not parameter.dtype:
                 largest = torch.finfo(parameter.dtype).max
                 average = average.clamp(-largest, largest)
