@@ -145,8 +145,7 @@ def _present(tensors: list[Tensor | None]) -> list[int]:
 
 def _alike(tensors: list[Any], sums: list[Tensor]) -> list[Tensor]:
     """Dense, and on the devices of the sums."""
-    if set(map(_layout, tensors)) == {torch.strided} and [*map(_device, tensors)] == [
-        *map(_device, sums)
-    ]:
+    are_dense = set(map(_layout, tensors)) == {torch.strided}
+    if are_dense and list(map(_device, tensors)) == list(map(_device, sums)):
         return tensors
     return [tensor.to(total).to_dense() for tensor, total in zip(tensors, sums, strict=True)]

@@ -55,7 +55,6 @@ class Budget:
     def __init__(self, epsilon: float, delta: float) -> None:
         self.epsilon = POSITIVE.check("epsilon", epsilon)
         self.delta = accounting.DELTA.check("delta", delta)
-        self.limit = self.epsilon, self.delta
         self._known_to_fit = deque[Counter[Release]](maxlen=16)
 
     def check(self, releases: Counter[Release]) -> None:

@@ -160,7 +160,7 @@ class Privacy:
         ledger, lot = self._ledger, self._lot
         return (
             repr(self),
-            self._budget and self._budget.limit,
+            self._budget and (self._budget.epsilon, self._budget.delta),
             ledger.to_text(),
             lot and lot._releases,
         )

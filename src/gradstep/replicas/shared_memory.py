@@ -2,14 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from gradstep.replicas.buckets import Bucket
-from gradstep.replicas.partition import Cut
 from gradstep.replicas.ranks import Ranks, SharedError
 from gradstep.sharded import copy_all
 
@@ -22,22 +22,18 @@ class SharedBucket(Bucket):
     Until they meet again, rank r alone touches the r-th stretch, in every rank's buffer.
     """
 
-    def __init__(
-        self,
-        like: Mapping[int, Tensor],
-        dtype: torch.dtype,
-        ranks: Ranks,
-        cuts: Mapping[Tensor, Cut] | None,
-    ) -> None:
-        super().__init__(like, dtype, ranks, cuts)
-        self._is_one_tensor_by_rows = False  # the others can see only the buffer
-        self._mine = [
-            (flat.split(self._lengths) if self._sharded else flat.tensor_split(ranks.size))[
-                ranks.rank
-            ]
-            for flat in self._everyones
-        ]
-        self._their_views = [
+    @cached_property
+    def _mine(self) -> list[Tensor]:
+        """This rank's stretch, in each rank's buffer."""
+        rank, ranks = self._ranks.rank, self._ranks.size
+        if self._sharded:
+            return [flat.split(self._lengths)[rank] for flat in self._everyones]
+        return [flat.tensor_split(ranks)[rank] for flat in self._everyones]
+
+    @cached_property
+    def _their_views(self) -> list[Tensor]:
+        """Each of the other ranks' slots, in its owner's buffer."""
+        return [
             self._everyones[slot.rank].as_strided(
                 slot.view.shape, slot.view.stride(), slot.view.storage_offset()
             )
@@ -60,6 +56,9 @@ class SharedBucket(Bucket):
 
     def finish_gather(self, wholes: Sequence[Tensor]) -> None:
         copy_all([slot.of(wholes[slot.row]) for slot in self._their_slots], self._their_views)
+
+    def _as_flat(self, tensors: Sequence[Tensor | None]) -> None:
+        """Nothing is sent from where it lies: the others can see only the buffer."""
 
     def _allocate(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu":
