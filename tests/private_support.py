@@ -5,8 +5,16 @@ import warnings
 from contextlib import contextmanager
 
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
 import gradstep as gs
+from gradstep.kernels.element import wide
+from gradstep.privacy.per_example import recurrent
+from gradstep.privacy.per_example.clipping import Bound, Clipper
+from gradstep.privacy.per_example.tape import Tape
+
+SEED = 2**64 + 1  # the least that protects
 
 
 def example_gradients(model, losses_of, *batch):
@@ -33,20 +41,52 @@ def clipped_sum(examples, clip, per_tensor=False):
     return [sum(gradients) for gradients in zip(*clipped, strict=True)]
 
 
+class Engine:
+    """Clips losses with no lot and no check, and remembers their graphs as an optimizer does."""
+
+    def __init__(self, model, clip, per_tensor=False, scale=1.0):
+        self.model, self.bound, self.clipper = model, Bound(clip, per_tensor, scale), Clipper()
+        recurrent.unfuse(model, owner=self)
+
+    def sum_of(self, losses):
+        weights = [p for p in self.model.parameters() if p.requires_grad]
+        tape = Tape(wide(losses) * self.bound.scale, weights)
+        ownership = self.clipper.survey(tape, [self.model])
+        totals = {i: wide(torch.zeros(p.shape, dtype=p.dtype)) for i, p in enumerate(weights)}
+        self.clipper.clip(tape, ownership, self.bound, retain_graph=False).add_to(totals)
+        return [total.double() for total in totals.values()]
+
+
 class Recorder(gs.Optimizer):
-    """Leaves the weights alone, and keeps the step's final gradient."""
+    """Leaves the weights alone, and keeps a step's sum. Each lot holds all the examples."""
 
     def rule(w, g, gradient, *, lr):
         return w, g
 
-    def __init__(self, model, clip, per_tensor=False, **options):
-        privacy = gs.Privacy(1000, 1, clip, noise=0, per_tensor=per_tensor)
+    def __init__(self, model, examples, clip, per_tensor=False, **options):
+        privacy = gs.Privacy(examples, examples, clip, noise=0, per_tensor=per_tensor)
         super().__init__(model, {"lr": 0}, privacy=privacy, **options)
 
-    def sum_of(self, losses):
-        self.minimize(losses)
+    def sum_of(self, function, dataset, form="minimize", **options):
+        for lot in self.privacy.loader(dataset, **options):
+            FORMS[form](self, function, lot)
         weights = [p for p in self.param_groups[0]["params"] if p.requires_grad]
-        return [self.state[p]["gradient"].to(torch.float64, copy=True) for p in weights]
+        return [self.state[p]["gradient"].double() * len(dataset) for p in weights]
+
+
+def loop_over(opt, function, lot):
+    for batch in lot:
+        opt.backward(function(batch))
+    opt.step()
+
+
+FORMS = {"minimize": lambda opt, function, lot: opt.minimize(function, lot=lot), "loop": loop_over}
+
+
+def private_sum(model, losses_of, *batch, clip=0.5, per_tensor=False, **options):
+    """Of one step through the public interface."""
+    opt = Recorder(model, len(batch[0]), clip, per_tensor, **options)
+    return opt.sum_of(lambda parts: losses_of(model, *parts), TensorDataset(*batch))
 
 
 def assert_near(found, expected, tolerance=1e-5):
@@ -68,11 +108,24 @@ def check_against_loop(model, losses_of, *batch, slow=False, per_tensor=False, t
     examples = list(example_gradients(model, losses_of, *batch))
     clip = torch.stack([norm(example) for example in examples]).nanmedian().item()
     clip /= len(examples[0]) ** 0.5 if per_tensor else 1
-    opt, size = Recorder(model, clip, per_tensor), len(examples)
     with slow_path(slow):
-        for part in slice(size), slice(1, size), slice(size - 2, size), slice(1):
-            found = opt.sum_of(losses_of(model, *(x[part] for x in batch)))
-            if expected := clipped_sum(examples[part], clip, per_tensor):
-                assert_near(found, expected, tolerance)
-            else:
-                assert norm(found) == 0
+        found = private_sum(model, losses_of, *batch, clip=clip, per_tensor=per_tensor)
+    assert_near(found, clipped_sum(examples, clip, per_tensor), tolerance)
+    engine, size = Engine(model, clip, per_tensor), len(examples)
+    for part in slice(size), slice(1, size), slice(size - 2, size), slice(1):
+        found = engine.sum_of(losses_of(model, *(x[part] for x in batch)))
+        if expected := clipped_sum(examples[part], clip, per_tensor):
+            assert_near(found, expected, tolerance)
+        else:
+            assert norm(found) == 0
+
+
+class Net(nn.Module):
+    def __init__(self, function=None, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
+
+    def forward(self, *x):
+        return self.function(self, *x)

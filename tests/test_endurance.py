@@ -66,8 +66,8 @@ def test_private_steps_leave_no_objects_behind():
         gc.collect()
         return len(gc.get_objects())
 
-    before = objects_after(1100)  # fills the bounded log of the model's calls
-    assert objects_after(1500) - before < 100
+    before = objects_after(300)
+    assert objects_after(700) - before < 100
 
 
 def test_a_dropped_private_optimizer_frees_its_state_and_hooks():
@@ -77,14 +77,15 @@ def test_a_dropped_private_optimizer_frees_its_state_and_hooks():
         on_layers = (len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
         return sum(on_layers), len(_global_optimizer_pre_hooks)
 
-    def losses():
-        return private_losses(model["head"], model["rnn"](torch.randn(3, 2, 4))[0][:, -1])
+    def losses(x):
+        return private_losses(model["head"], model["rnn"](x)[0][:, -1])
 
     gc.collect()
-    before, privacy = hooks(), gs.Privacy(100, lot_size=3, clip=1, noise=1)
+    before, privacy = hooks(), gs.Privacy(3, lot_size=3, clip=1, noise=1)
     opt = gs.Adam(model, average=0.9, privacy=privacy)
-    report = opt.minimize(losses())
-    opt.backward(losses())
+    lot = next(privacy.lots(x := torch.randn(3, 2, 4), steps=1))
+    report = opt.minimize(losses, lot=lot)
+    opt.backward(losses(x))
     held = [weakref.ref(tensor) for entry in opt.state.values() for tensor in entry.values()]
     assert all(now > earlier for now, earlier in zip(hooks(), before, strict=True))
     gc.disable()  # a GPU's memory should not wait for the collector
@@ -96,7 +97,7 @@ def test_a_dropped_private_optimizer_frees_its_state_and_hooks():
         gc.enable()
     # What the caller may keep still works, and the model is free for ordinary training.
     assert report.applied
-    assert gs.SGD(model).minimize(losses().mean()).applied
+    assert gs.SGD(model).minimize(losses(x).mean()).applied
 
 
 class Inputs(Dataset):
@@ -135,11 +136,10 @@ def test_two_threads_can_compile_and_step_privately_at_once():
             return w - lr * (total + g), total + g
 
     def train(model, x, meet=lambda: None):
-        opt = Fresh(model, {"lr": 0.01}, privacy=gs.Privacy(100, len(x), 1, noise=1, seed=0))
-        for _ in range(20):
-            losses = private_losses(model, x)
-            meet()  # so that both forward passes have run before either backward pass
-            opt.minimize(losses)
+        opt = Fresh(model, {"lr": 0.01}, privacy=gs.Privacy(len(x), len(x), 1, noise=1, seed=0))
+        for lot in opt.privacy.lots(x, steps=20):
+            meet()  # so that both threads are in their trials, and their steps, at once
+            opt.minimize(lambda batch: private_losses(model, batch), lot=lot)
         return model.state_dict()
 
     def jobs():

@@ -19,7 +19,9 @@ PAGES = ["README.md", *(f"docs/{name}.md" for name in ("step", "rules", "checkpo
 @pytest.mark.parametrize("page", PAGES)
 def test_examples_run_and_train(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(gs.privacy.layers, "KINDS", dict(gs.privacy.layers.KINDS))
+    monkeypatch.setattr(
+        gs.privacy.per_example.layers, "KINDS", dict(gs.privacy.per_example.layers.KINDS)
+    )
     assert trains(page)
 
 

@@ -9,5 +9,5 @@ Group = dict[str, Any]  # one of `param_groups`
 Schedule = Callable[[int], float]  # of the number of updates applied so far
 Rate = float | Tensor | Schedule
 Losses = Tensor | Sequence[Tensor | None]  # a list has one for each tower
-Loss = Losses | Callable[[], Losses]
+Loss = Losses | Callable[..., Losses]
 Weight = float | Sequence[float]

@@ -6,6 +6,7 @@ backward -> [clip each example] -> accumulate -> [add noise] -> [reduce over rep
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import compress
 from typing import Any, ClassVar, overload
 
@@ -30,6 +31,7 @@ from gradstep.settings import Reading, Settings
 from gradstep.source import Overlap, Plugin
 from gradstep.state import Entries, State
 from gradstep.summaries import TensorBoard
+from gradstep.suspension import suspension
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -94,6 +96,11 @@ class Optimizer(torch.optim.Optimizer):
             self._source = replica.source(self._roster, self._scaler.explicit)
         else:
             replica.check_private()
+            if self._rule.reads_spread:
+                raise ValueError(
+                    f"the rule of {type(self).__name__} reads spread, which comes from each "
+                    "replica's gradient before the noise, so it cannot be private"
+                )
             self._source = privacy.source(self._roster, self._scaler, replica.rank, replica.count)
         self._state = State(self._rule, backend, replica)
         self._progress = Progress(max_skips)
@@ -106,7 +113,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("the optimizer got an empty selection of parameters")
         self._settings.read(self, 0)
         self._meet_others()
-        self._source.complete()
+        self._source.complete(replica.from_first_rank)
         self._is_built = True
         self._summaries = None if replica.rank else summaries
         self._prefix = summaries.new_prefix() if summaries else ""
@@ -131,6 +138,8 @@ class Optimizer(torch.optim.Optimizer):
     @interop.step_method
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies what `backward` kept or, if this optimizer never used `backward`, `.grad`."""
+        if suspension.intercepts():
+            return None if closure is None else autograd.evaluate(closure)
         try:
             loss = None if closure is None else autograd.evaluate(closure)
             self._begin_step()
@@ -217,11 +226,18 @@ class Optimizer(torch.optim.Optimizer):
         further term for examples that another call has counted. Towers take a list of losses,
         and may take one of weights.
         """
+        if suspension.intercepts():
+            self._roster.follow(self.param_groups)
+            return self._source.rehearse(loss, weight, count, self._scale_for)
         self._source.keep(self._differentiate(loss, weight, count, retain_graph))
 
-    def minimize(self, loss: Loss, weight: Weight = 1) -> Report:
-        """`backward`, then `step`. `loss` may be a function that returns it."""
-        return minimize({self: loss}, weight)[self]
+    def minimize(self, loss: Loss, weight: Weight = 1, *, lot: Any = None) -> Report:
+        """`backward`, then `step`. `loss` may be a function that returns it.
+
+        With a private `lot`, `loss(batch)` is called on its batches, and returns a loss for each
+        example. If it returns a scalar, it is called on each example alone.
+        """
+        return minimize({self: loss}, weight, lot=lot)[self]
 
     @interop.untraced
     def gradients(self) -> dict[str, Tensor]:
@@ -232,6 +248,8 @@ class Optimizer(torch.optim.Optimizer):
     @interop.untraced
     def apply(self, gradients: Mapping[str, Tensor | None]) -> Report:
         """Steps on these true gradients, by name, in the place of the kept ones."""
+        if suspension.intercepts():
+            return self.report
         self._begin_step()
         with self._source.supplying(gradients, self._scaler.for_graph(False)):
             self.step()
@@ -256,7 +274,7 @@ class Optimizer(torch.optim.Optimizer):
     @interop.untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears `.grad`, and lets go of what `backward` kept."""
-        if not self._source.probed:
+        if not (self._source.probed or suspension.intercepts()):
             self._source.let_go()
         self._source.probed = False
         self._guard.at_zero_grad()
@@ -383,13 +401,15 @@ class Optimizer(torch.optim.Optimizer):
 
 
 @interop.untraced
-def minimize(losses: Mapping[Optimizer, Loss], weight: Weight = 1) -> dict[Optimizer, Report]:
+def minimize(
+    losses: Mapping[Optimizer, Loss], weight: Weight = 1, *, lot: Any = None
+) -> dict[Optimizer, Report]:
     """Takes every player's gradient at today's weights, then steps them in the order given."""
     if not isinstance(losses, Mapping) or not all(isinstance(o, Optimizer) for o in losses):
         raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
     opened = [optimizer._source for optimizer in losses if optimizer._source.is_empty()]
     try:
-        _keep_gradients(losses, weight)
+        _keep_gradients(losses, weight, lot)
         for optimizer in losses:
             optimizer.step()
     except BaseException:
@@ -399,12 +419,23 @@ def minimize(losses: Mapping[Optimizer, Loss], weight: Weight = 1) -> dict[Optim
     return {optimizer: optimizer.report for optimizer in losses}
 
 
-def _keep_gradients(losses: Mapping[Optimizer, Loss], weight: Weight) -> None:
+def _keep_gradients(losses: Mapping[Optimizer, Any], weight: Weight, lot: Any) -> None:
     """Bad settings and losses are refused before any player keeps a gradient or moves."""
     try:
         for optimizer in losses:
             optimizer._begin_step()
             optimizer._settings.read(optimizer, optimizer._progress.updates)
+        if lot is not None:
+            if not all(map(callable, losses.values())):
+                raise TypeError("with lot=, minimize takes a function from a batch to its losses")
+            for optimizer, function in losses.items():
+                backward = partial(optimizer.backward, weight=weight)
+                optimizer._source.accumulate_lot(function, lot, backward)
+            return
+        if suspension.active:
+            for optimizer, loss in losses.items():
+                optimizer.backward(autograd.evaluate(loss), weight)
+            return
         found: list[Any] = []
         values = list(map(autograd.evaluate, losses.values()))
         for optimizer in losses:

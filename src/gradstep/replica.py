@@ -45,6 +45,9 @@ class Replica:
     def admit(self) -> None:
         """Called once the constructor's groups have joined, and after each later one."""
 
+    def from_first_rank(self, number: int) -> int:
+        return number
+
     def reduce(self, source: Source, reading: Reading) -> Gradients | None:
         """The gradients of all replicas, for this process to apply."""
         return source.take()

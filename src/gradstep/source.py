@@ -67,8 +67,16 @@ class Source:
     def admit(self, items: Sequence[object]) -> None:
         """Sees the selections and parameters of a group before it joins."""
 
-    def complete(self) -> None:
+    def complete(self, from_first_rank: Callable[[int], int]) -> None:
         """Called once the constructor's groups have all joined."""
+
+    def accumulate_lot(
+        self, function: Callable[[Any], Any], lot: Any, backward: Callable[[Any], None]
+    ) -> None:
+        raise TypeError("lot= is for private training: pass privacy= to the optimizer")
+
+    def rehearse(self, loss: Any, weight: Any, count: bool, scale_for: ScaleFor) -> None:
+        """Stands in for `differentiate` and `keep` while optimizers are suspended."""
 
     def differentiate(
         self,

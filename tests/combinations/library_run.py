@@ -1,6 +1,7 @@
 """Takes a scenario through gradstep's public interface, and notes all that can be seen of it."""
 
 import copy
+from functools import partial
 
 from scenario import EXAMPLES, LOT_SIZE, OVERWRITTEN, STEPS
 from support import through_disk
@@ -108,13 +109,21 @@ class Run:
 
     def private_step(self, step):
         size = self.scenario.random("batch size").choice([None, 2])
-        lot, drawn = next(self.privacy.lots(range(EXAMPLES), steps=STEPS, batch_size=size)), []
+        lot = next(self.privacy.lots(range(EXAMPLES), STEPS, batch_size=size, collate_fn=list))
+        drawn = [index for indices in lot for index in indices]
+
+        def losses_of(player, indices):
+            rows = [self.scenario.example(step, player, index) for index in indices]
+            return self.model(default_collate(rows))
+
+        players = {opt: partial(losses_of, i) for i, opt in enumerate(self.optimizers)}
+        if self.scenario.random("form", step).random() < 0.5:
+            gs.minimize(players, lot=lot)
+            return drawn
         for indices in lot:
-            drawn += indices.tolist()
-            for player, opt in enumerate(self.optimizers):
-                rows = [self.scenario.example(step, player, i) for i in indices.tolist()]
-                opt.backward(self.model(default_collate(rows)))
-        for opt in self.optimizers:
+            for opt, function in players.items():
+                opt.backward(function(indices))
+        for opt in players:
             opt.step()
         return drawn
 

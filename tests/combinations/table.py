@@ -1,5 +1,6 @@
 """Runs the cells of the manual's table of combinations."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,6 @@ REASONS = {
     "fp16, clip, average": None,
     "a dynamic scale": "depends on the data",
     "GlowAdam2": "GlowAdam2",
-    "batch norm": "mix the examples",
     "bare parameters": "must see the model's layers",
     "players that overlap": "without shard=True",
     "privacy": "a private optimizer cannot use",
@@ -28,11 +28,14 @@ def check_column(title, replicas_for=lambda model: None):
     cells = {row[0]: row[header.index(title)] for row in rows}
     assert cells.keys() == REASONS.keys()
     for row, cell in cells.items():
-        model = mlp(torch.float16 if "fp16" in row else torch.float32, norm=row == "batch norm")
+        model = mlp(torch.float16 if "fp16" in row else torch.float32)
         replicas, private = replicas_for(model), "privacy" in (row, title)
         if cell == "yes":
-            for opt in _players(row, model, replicas, private):
-                assert opt.minimize(_loss(model, replicas, private)).applied, row
+            players = _players(row, model, replicas, private)
+            lot = next(players[0].privacy.lots(torch.randn(4, 4), 1)) if private else None
+            for opt in players:
+                loss = partial(_loss, model, replicas, private)
+                assert opt.minimize(loss, lot=lot).applied, row
         else:
             with pytest.raises((TypeError, ValueError), match=REASONS[row]):
                 _players(row, model, replicas, private)
@@ -41,7 +44,7 @@ def check_column(title, replicas_for=lambda model: None):
 def _players(row, model, replicas, private):
     options = dict(clip_norm=1, average=0.9, loss_scale=8, replicas=replicas, backend="eager")
     if private:
-        options["privacy"] = gs.Privacy(100, lot_size=4, clip=1, noise=1)
+        options["privacy"] = gs.Privacy(4, lot_size=4, clip=1, noise=1)
     if row == "a dynamic scale":
         options["loss_scale"] = gs.DynamicScale()
     kind = gs.GlowAdam2 if row == "GlowAdam2" else gs.Adam
@@ -49,8 +52,8 @@ def _players(row, model, replicas, private):
     return [kind(share, **options) for share in shares.get(row, [model])]
 
 
-def _loss(model, replicas, private):
-    x = torch.randn(4, 4).to(model[0].weight.dtype)
+def _loss(model, replicas, private, x=None):
+    x = (torch.randn(4, 4) if x is None else x).to(model[0].weight.dtype)
     if isinstance(replicas, gs.Towers):
         return [tower(x).mean() for tower in replicas.models]
     return model(x).mean(1 if private else None)

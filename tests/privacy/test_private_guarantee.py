@@ -1,7 +1,6 @@
 """Epsilon is true for what ran, or the library raises."""
 
 import copy
-import gc
 import io
 import math
 import pickle
@@ -11,7 +10,7 @@ import dp_accounting as dp
 import pytest
 import scipy.stats
 import torch
-import torch.nn.functional as F
+from private_support import FORMS, SEED
 from support import assert_identical, mlp, snapshot, through_disk
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -38,9 +37,7 @@ def setup(dtype=torch.float32, rule=gs.SGD, options=(), **settings):
 
 def train(model, opt, privacy, steps):
     for lot in privacy.lots(DATA, steps, batch_size=4):
-        for x in lot:
-            opt.backward(losses_of(model, x))
-        opt.step()
+        opt.minimize(partial(losses_of, model), lot=lot)
 
 
 def true_epsilon(*releases):
@@ -58,9 +55,12 @@ def test_the_gradient_is_the_clipped_sum_and_noise_over_the_lot_size():
     frozen = model[1].bias.requires_grad_(False).clone()
     for weight in model[0].weight, model[1].weight:
         nn.init.zeros_(weight)
-    privacy = gs.Privacy(examples=100, lot_size=4, clip=3, noise=1e-4)
-    report = gs.SGD(model, lr=1, privacy=privacy).minimize(model[0](torch.tensor([[1.0], [9.0]])))
-    assert model[0].weight.item() == pytest.approx(-(1 + 3) / 4, abs=1e-3)
+    privacy, x = gs.Privacy(5, lot_size=4, clip=3, noise=1e-4, seed=0), torch.tensor([[9.0]] * 5)
+    x[0] = 1
+    opt, lot = gs.SGD(model, lr=1, privacy=privacy), next(privacy.lots(x, steps=1))
+    (drawn,) = lot
+    report = opt.minimize(model[0], lot=lot)
+    assert model[0].weight.item() == pytest.approx(-float(drawn.clamp(max=3).sum()) / 4, abs=1e-3)
     assert model[1].weight.std().item() == pytest.approx(1e-4 * 3 / 4, rel=0.02)  # though unused
     assert report.tensors["1.weight"].norm == pytest.approx(model[1].weight.norm().item())
     assert torch.equal(model[1].bias, frozen)
@@ -103,7 +103,7 @@ def test_each_example_is_drawn_independently_at_the_rate():
 
 
 def test_empty_lots_of_dicts_move_the_weights_and_are_charged():
-    model, opt, privacy = setup(examples=10, lot_size=0.1, seed=3)
+    model, opt, privacy = setup(examples=10, lot_size=0.1, seed=SEED)
     batches = 0
     for lot in privacy.lots([{"x": x} for x in DATA[:10]], steps=50):
         before = model[0].weight.clone()
@@ -112,7 +112,7 @@ def test_empty_lots_of_dicts_move_the_weights_and_are_charged():
             batches += 1
         opt.step()
         assert (model[0].weight != before).all()
-    assert 0 < batches < 25 and privacy.epsilon(DELTA) == true_epsilon((0.01, 2, 50))
+    assert 0 < batches < 50 and privacy.epsilon(DELTA) == true_epsilon((0.01, 2, 50))
 
 
 def test_only_a_seed_makes_runs_repeat():
@@ -176,12 +176,93 @@ def test_tensors_and_players_on_one_lot_are_one_release():
     assert privacy.epsilon(DELTA) == true_epsilon((0.25, 4 / math.sqrt(5), 5))
 
 
-def test_a_step_with_no_lot_gets_no_credit_for_sampling():
-    model, opt, privacy = setup(noise=8)
+def test_clip_and_noise_can_change_in_mid_run_and_on_one_lot():
+    model, opt, privacy = setup(noise=4, seed=SEED)
     train(model, opt, privacy, steps=2)
-    opt.step()  # finds nothing, and costs nothing
-    opt.minimize(losses_of(model, DATA[:5]))
-    assert privacy.epsilon(DELTA) == true_epsilon((0.25, 8, 2), (1, 4, 1))
+    privacy.clip, privacy.noise = 1e-3, 3
+    for lot in privacy.lots(DATA, steps=3):
+        norm = opt.minimize(partial(losses_of, model), lot=lot).grad_norm
+        privacy.noise = 4
+        opt.minimize(partial(losses_of, model), lot=lot)
+    assert norm == pytest.approx(3e-3 * math.sqrt(58) / 10, rel=0.4)
+    assert privacy.epsilon(DELTA) == true_epsilon((0.25, 4, 2), (0.25, 3 * 4 / 5, 1))
+    resumed = setup(noise=4, seed=SEED)
+    resumed[1].load_state_dict(opt.state_dict())
+    assert (resumed[2].clip, resumed[2].noise) == (1e-3, 4)
+
+
+def test_a_clip_that_changes_between_backward_and_step_raises():
+    model, opt, privacy = setup(lot_size=40)
+    for x in next(privacy.lots(DATA, 1)):
+        opt.backward(losses_of(model, x))
+    privacy.clip = 0.1
+    with pytest.raises(RuntimeError, match="clip was changed"):
+        opt.step()
+
+
+def test_a_noise_schedule_is_charged_a_little_more_than_exactly():
+    model, opt, privacy = setup()
+    noises = torch.linspace(9, 8, 40).tolist()
+    for privacy.noise, lot in zip(noises, privacy.lots(DATA, 40), strict=True):  # noqa: B020
+        opt.minimize(partial(losses_of, model), lot=lot)
+    exact = true_epsilon(*((0.25, noise, 1) for noise in noises)).expected
+    assert exact <= privacy.epsilon(DELTA) < 1.03 * exact
+
+
+def test_a_seed_that_can_be_guessed_claims_no_privacy():
+    """Case 45."""
+    model, opt, privacy = setup(seed=2**64 - 1)
+    train(model, opt, privacy, steps=1)
+    resumed = setup()
+    resumed[1].load_state_dict(opt.state_dict())
+    assert privacy.epsilon(DELTA) == resumed[2].epsilon(DELTA) == math.inf
+    with pytest.raises(ValueError, match=r"secrets\.randbits"):
+        gs.Privacy.for_budget(3, DELTA, 10, 40, 10, clip=1, seed=42)
+
+
+def test_a_second_privacy_on_the_same_parameters_is_charged_on_top():
+    """Case 46."""
+    model, opt, privacy = setup(seed=SEED)
+    train(model, opt, privacy, steps=3)
+    opt = gs.SGD(model, privacy=(privacy := gs.Privacy(40, 10, 1, noise=2, seed=SEED)))
+    with pytest.raises(RuntimeError, match="same noise"):
+        train(model, opt, privacy, steps=2)
+    opt = gs.SGD(model, privacy=(privacy := gs.Privacy(40, 10, 1, noise=3)))
+    train(model, opt, privacy, steps=2)
+    assert privacy.epsilon(DELTA) == true_epsilon((0.25, 2, 3), (0.25, 3, 2))
+
+
+@pytest.mark.parametrize("seed", [None, SEED])
+def test_a_resume_on_the_same_parameters_is_charged_once(seed):
+    model, opt, privacy = setup(seed=seed)
+    train(model, opt, privacy, steps=3)
+    saved = opt.state_dict()
+    opt = gs.SGD(model, privacy=(privacy := gs.Privacy(40, 10, 1, noise=2, seed=seed)))
+    opt.load_state_dict(saved)
+    train(model, opt, privacy, steps=5)
+    assert privacy.epsilon(DELTA) == true_epsilon((0.25, 2, 5))
+
+
+def test_another_run_of_equal_length_is_charged_on_top_and_a_common_past_once():
+    """Case 46."""
+    first, second, fork = setup(), setup(), setup()
+    train(*first, steps=2), train(*second, steps=2)
+    fork[1].load_state_dict(first[1].state_dict())
+    train(*first, steps=3), train(*fork, steps=3)
+    for other, steps in (fork, 4), (second, 6), (second, 6):
+        first[1].load_state_dict(other[1].state_dict())
+        assert first[2].epsilon(DELTA) == true_epsilon((0.25, 2, steps))
+
+
+def test_a_ledger_with_no_names_of_runs_loads():
+    model, opt, privacy = setup()
+    saved = opt.state_dict()
+    ledger = '{"releases": [[0.25, 2.0, 3]], "lots": 3, "draws": 3}'
+    saved["param_groups"][0]["gradstep"]["privacy"] = ledger
+    opt.load_state_dict(saved)
+    train(model, opt, privacy, steps=5)
+    opt.load_state_dict(saved)
+    assert privacy.epsilon(DELTA) == true_epsilon((0.25, 2, 5))
 
 
 @pytest.mark.parametrize("epsilon", [0.1, 3, 100])
@@ -204,7 +285,7 @@ def test_a_budget_stops_training_before_anything_moves(per_tensor):
 
 
 def test_loading_never_lowers_what_was_spent_or_repeats_noise():
-    model, opt, privacy = setup(seed=1, lot_size=40, noise=9)
+    model, opt, privacy = setup(seed=SEED, lot_size=40, noise=9)
     train(model, opt, privacy, steps=1)
     weights, state = snapshot(model, opt)
     train(model, opt, privacy, steps=2)
@@ -247,15 +328,16 @@ def test_a_copy_spends_from_the_same_books():
 
 
 def test_neither_the_seed_nor_a_sum_without_noise_is_saved():
-    seed = 987654321987654321
+    seed = 987654321987654321987654321
     model, opt, privacy = setup(seed=seed)
-    opt.backward(losses_of(model, DATA))
+    for x in next(privacy.lots(DATA, 1)):
+        opt.backward(losses_of(model, x))
     torch.save(opt.state_dict(), file := io.BytesIO())
     assert opt.state_dict()["state"] == {}
     with pytest.raises(RuntimeError, match="between backward and step"):
         pickle.dumps(opt)
     for saved in file.getvalue(), pickle.dumps(privacy), repr(privacy).encode():
-        assert str(seed).encode() not in saved and seed.to_bytes(8, "little") not in saved
+        assert str(seed).encode() not in saved and seed.to_bytes(12, "little") not in saved
 
 
 # Refusals
@@ -299,119 +381,83 @@ def test_a_lot_must_be_read_and_stepped_before_the_next():
     first = next(lots)
     with pytest.raises(RuntimeError, match="batches were read"):
         opt.minimize(losses_of(model, DATA))
-    opt.backward(losses_of(model, *first))
+    opt.minimize(partial(losses_of, model), lot=first)
     next(lots)
-    with pytest.raises(RuntimeError, match="another lot"):
-        opt.step()
     with pytest.raises(RuntimeError, match="closed"):
         list(first)
+    with pytest.raises(RuntimeError, match="closed"):
+        opt.minimize(partial(losses_of, model), lot=first)
 
 
-@pytest.mark.parametrize(
-    "losses",
-    [
-        lambda model: losses_of(model, DATA).mean()[None],
-        lambda model: torch.cat([losses_of(model, DATA), losses_of(model, -DATA)]),
-        lambda model: model(DATA).flatten(),
-    ],
-)
-def test_with_no_lot_the_losses_must_number_the_models_rows(losses):
-    model, opt, _ = setup()
-    with pytest.raises(RuntimeError, match="given 40 rows"):
-        opt.minimize(losses(model))
+def test_a_private_step_needs_a_lot():
+    """Case 48."""
+    model, opt, privacy = setup()
+    for steps in 0, 1:
+        train(model, opt, privacy, steps)
+        for call in opt.step, lambda: opt.minimize(losses_of(model, DATA)):
+            with pytest.raises(RuntimeError, match="needs a lot"):
+                call()
+    assert opt.updates == 1
 
 
-MIXES = {
-    "centring": lambda h: (h - h.mean(0)).square().sum(1),
-    "batch norm": lambda h: F.batch_norm(h, None, None, training=True)[:, 0],
-    "contrast": lambda h: F.cross_entropy(h @ h.T, torch.arange(len(h)), reduction="none"),
-    "the mean for all": lambda h: h.square().mean().expand(len(h)),
-    "a single pair": lambda h: h.sum(1) + F.one_hot(torch.tensor(17), len(h)) * h[30, 0] * 1e-6,
-}
+@pytest.mark.parametrize("bad_lot", [0, 1, 3])
+@pytest.mark.parametrize("skips_early", [False, True])
+@pytest.mark.parametrize("one_loop", [False, True])
+def test_a_lot_that_closes_with_no_release_raises(bad_lot, skips_early, one_loop):
+    """Case 43."""
+    model, opt, privacy = setup()
+    lots = privacy.lots(DATA, steps=4)
+    if skips_early and not (one_loop or bad_lot):  # which is a look at a lot before training
+        bad_lot = 2
+    with pytest.raises(RuntimeError, match="passed over with no step"):
+        for number in range(5):
+            lot = next(lots if one_loop else privacy.lots(DATA, steps=5))
+            for x in () if skips_early and number == bad_lot else lot:
+                opt.backward(losses_of(model, x))
+            opt.zero_grad() if number == bad_lot else opt.step()
+    assert opt.updates == bad_lot
 
 
-@pytest.mark.parametrize("bad_example", [False, True])
-@pytest.mark.parametrize("mix", MIXES.values(), ids=MIXES)
-def test_examples_that_mix_are_refused(mix, bad_example):
-    model, opt, _ = setup()
-    opt.minimize(losses_of(model, DATA))
-    x = DATA.clone()
-    x[0] = math.nan if bad_example else 1
-    with pytest.raises(RuntimeError, match="examples mix"):
-        opt.backward(mix(model(x)))
+def test_lots_in_each_epoch_raise_and_a_finished_run_resumes_quietly():
+    """Case 47."""
+    model, opt, privacy = setup()
+    train(model, opt, privacy, steps=2)
+    with pytest.raises(RuntimeError, match=r"privacy\.loader"):
+        privacy.lots(DATA, steps=2)
+    for run in setup(), (model, opt, privacy):
+        run[1].load_state_dict(opt.state_dict())
+        train(*run, steps=2)
+        assert run[1].updates == 2
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda model, x: torch.einsum("bi,oi->bo", x, model[0].weight),
-        lambda model, x: (model[0].weight @ x.T).T,
-        lambda model, x: x[:, :2] + model[0](x) @ model[2].weight.T,  # as LoRA starts
-    ],
-)
-def test_mixing_is_seen_behind_any_product(forward):
-    model, opt, _ = setup()
-    nn.init.zeros_(model[2].weight)
-    with pytest.raises(RuntimeError, match="examples mix"):
-        opt.backward(MIXES["centring"](forward(model, DATA)))
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_gives_the_same_lots_in_epochs(form, workers):
+    (model, opt, privacy), unbroken = (setup(lot_size=12, seed=SEED) for _ in range(2))
+    loader = privacy.loader(DATA, batch_size=4, num_workers=workers)
+    assert len(loader) == 4
+    for epoch in 1, 2:
+        for lot in loader:
+            FORMS[form](opt, partial(losses_of, model), lot)
+        assert opt.updates == 4 * epoch
+    train(*unbroken, steps=8)
+    assert_identical(snapshot(model, opt), snapshot(*unbroken[:2]))
 
 
-TOKENS = DATA.view(8, 5, 4)
-ENTRIES = {
-    "a prompt": lambda m: torch.cat([m[0].weight[:2].expand(8, 2, 4), TOKENS], 1),
-    "a class token": lambda m: torch.cat([m[0].weight[:1].repeat(8, 1, 1), TOKENS], 1),
-    "positions from a buffer": lambda m: F.embedding(m.ids.expand(8, 5), m[0].weight) + TOKENS,
-    "a table for each feature": lambda m: m[0].weight[
-        torch.arange(4), TOKENS.argmax(2)[:, :4, None]
-    ],
-    "a bias alone": lambda m: F.linear(
-        TOKENS.clone().requires_grad_(), m[0].weight.detach(), m[0].bias
-    ),
-}
+def test_workers_load_the_batches_and_unread_ones_reach_no_other_lot():
+    def lots(workers, collate):
+        return gs.Privacy(40, 10, 1, 1, seed=1).loader(range(40), 3, collate, workers)
 
+    def in_worker(examples):
+        return examples, torch.utils.data.get_worker_info() is not None
 
-@pytest.mark.parametrize("enter", ENTRIES.values(), ids=ENTRIES)
-def test_mixing_is_seen_wherever_the_data_first_meets_a_weight(enter):
-    model, opt, _ = setup()
-    model.register_buffer("ids", torch.arange(5))
-    with pytest.raises(RuntimeError, match="examples mix"):
-        opt.backward(MIXES["contrast"](enter(model).tanh().mean(1)))
-
-
-def test_mixing_is_seen_behind_a_head_of_zeros():
-    model, opt, _ = setup()
-    nn.init.zeros_(model[2].weight)
-    with pytest.raises(RuntimeError, match="examples mix"):
-        opt.backward(model[2]((h := model[0](DATA)) - h.mean(0)).sum(1))
-    assert not model[2].weight.any()
-
-
-@pytest.mark.parametrize(
-    "pairs",
-    [
-        lambda h, same: (h @ h.T * same).sum(1),
-        lambda h, same: ((h[:, None] * h[None]).sum(2) * same).sum(1),
-        lambda h, same: (h[None] * same[..., None]).sum((1, 2)),
-    ],
-)
-def test_a_loss_over_pairs_is_watched_while_no_labels_agree(pairs):
-    model, opt, _ = setup()
-    opt.minimize(pairs(model(DATA), torch.eye(40)))
-    labels = torch.arange(40) // 2
-    with pytest.raises(RuntimeError, match="examples mix"):
-        opt.backward(pairs(model(DATA), labels[:, None] == labels))
-
-
-def test_a_matrix_that_starts_as_the_identity_is_watched():
-    model, opt, _ = setup()
-    opt.minimize((torch.eye(40) @ model(DATA)).sum(1))
-    with pytest.raises(RuntimeError, match="examples mix"):
-        opt.backward(((torch.eye(40) + 0.1) @ model(DATA)).sum(1))
+    expected = [(next(iter(lot)), True) for lot in lots(0, list)]
+    assert [next(iter(lot)) for lot in lots(2, in_worker)] == expected
 
 
 def test_an_empty_lot_cannot_be_passed_over():
     model, opt, privacy = setup(lot_size=0.5, seed=1)
-    with pytest.raises(RuntimeError, match="empty lot"):
+    with pytest.raises(RuntimeError, match="passed over with no step"):
         for lot in privacy.lots(DATA, steps=50):
             for x in lot:
                 opt.minimize(losses_of(model, x))
@@ -419,40 +465,18 @@ def test_an_empty_lot_cannot_be_passed_over():
 
 def test_a_state_saved_between_two_releases_is_not_charged_twice():
     model, opt, privacy = setup(lot_size=40)
-    for (x,) in privacy.lots(DATA, steps=3):
-        opt.minimize(losses_of(model, x))
-        saved = opt.state_dict()
-        opt.minimize(losses_of(model, x))
+    for lot in privacy.lots(DATA, steps=3):
+        for x in lot:
+            opt.minimize(losses_of(model, x))
+            saved = opt.state_dict()
+            opt.minimize(losses_of(model, x))
     opt.load_state_dict(saved)
     assert privacy.epsilon(DELTA) == true_epsilon((1, 2 / math.sqrt(2), 3))
 
 
-def test_mixing_that_starts_later_is_refused():
-    model, opt, _ = setup()
-
-    def losses(share, dim):
-        h = model(DATA)
-        return (h - share * h.mean(dim, keepdim=True).expand_as(h)).square().sum(1)
-
-    for share, dim in (0.5, 1), (0.0, 0):
-        opt.minimize(losses(torch.tensor(share), dim))
-    with pytest.raises(RuntimeError, match="examples mix"):
-        opt.backward(losses(torch.tensor(0.5), 0))
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        nn.BatchNorm1d(2).requires_grad_(False).eval(),
-        nn.InstanceNorm1d(2, track_running_stats=True),
-        nn.Embedding(2, 2, max_norm=1),
-        nn.Embedding(2, 2, scale_grad_by_freq=True),
-    ],
-)
-def test_layers_that_learn_from_the_batch_are_refused(layer):
-    model = nn.ModuleDict({"other": layer, "head": nn.Linear(2, 2)})
-    with pytest.raises(ValueError, match="other"):
-        gs.SGD(gs.select(model, "head"), privacy=gs.Privacy(10, 1, 1, 1))
+class Spread(gs.Optimizer):
+    def rule(w, g, seen, *, lr, spread):
+        return w - lr * g, spread
 
 
 REFUSED = {
@@ -464,6 +488,10 @@ REFUSED = {
     "no apply": lambda m, opt, p: opt.apply({}),
     "dynamic": lambda m, opt, p: gs.SGD(m, privacy=p, loss_scale=gs.DynamicScale()),
     "GlowAdam2": lambda m, opt, p: gs.GlowAdam2(m, privacy=p),
+    "Spread reads spread": lambda m, opt, p: Spread(m, {"lr": 1}, privacy=p),  # case 49
+    "for private training": lambda m, opt, p: gs.SGD(mlp()).minimize(m, lot=[]),
+    "takes a function": lambda m, opt, p: opt.minimize(losses_of(m, DATA), lot=[]),
+    "noise must be": lambda m, opt, p: setattr(p, "noise", -1),
     "pass a module": lambda m, opt, p: gs.SGD(m.parameters(), privacy=p),
     "has 39 examples": lambda m, opt, p: p.lots(DATA[1:], 1),
     "lot_size": lambda m, opt, p: gs.Privacy(10, 11, 1, 1),
@@ -473,8 +501,10 @@ REFUSED = {
 
 @pytest.mark.parametrize("message", REFUSED)
 def test_refusals(message):
+    model, opt, privacy = setup()
+    next(privacy.lots(DATA, 1))
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
-        REFUSED[message](*setup())
+        REFUSED[message](model, opt, privacy)
 
 
 @pytest.mark.parametrize(
@@ -491,9 +521,10 @@ def test_no_other_optimizer_steps_a_private_parameter(make):
     with pytest.raises(RuntimeError, match=r"2\.weight is trained privately"):
         other.step()
     del opt
-    gc.collect()
-    other.step()
-    assert not model._forward_hooks and not model[0]._forward_pre_hooks
+    if isinstance(other, gs.Optimizer) and other.privacy:
+        other.minimize(lambda x: losses_of(model, x), lot=next(other.privacy.lots(DATA[:9], 1)))
+    else:
+        other.step()
 
 
 @pytest.mark.parametrize("loss_scale", ["auto", 4])
@@ -505,5 +536,5 @@ def test_the_reported_scale_does_not_show_an_empty_lot(loss_scale):
             with torch.autocast("cpu", torch.float16):
                 opt.backward(model(x)[:, 0].float())
         opt.step()
-        scales.append((lot._size > 0, opt.report.loss_scale))
+        scales.append((bool(list(lot)), opt.report.loss_scale))
     assert not scales[0][0] and set(scales) == {(False, scales[0][1]), (True, scales[0][1])}

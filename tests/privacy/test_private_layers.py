@@ -8,12 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from private_support import (
+    Engine,
+    Net,
     Recorder,
     assert_near,
     check_against_loop,
     clipped_sum,
     example_gradients,
     norm,
+    private_sum,
     slow_path,
 )
 from torch import nn
@@ -21,22 +24,11 @@ from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.utils.checkpoint import checkpoint
 
 import gradstep as gs
-from gradstep.privacy.correlation import correlate
+from gradstep.privacy.per_example.correlation import correlate
 
 
 def squares(model, x):
     return (model(x).flatten(1).float().sin() - 0.3).square().sum(1)
-
-
-class Net(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
-
-    def forward(self, *x):
-        return self.function(self, *x)
 
 
 def stack(*layers):
@@ -48,6 +40,12 @@ def stack(*layers):
 
 def linear(a=5, b=5, **options):
     return nn.Linear(a, b, **options)
+
+
+def frozen_norm(channels):
+    norm = nn.BatchNorm1d(channels).eval()
+    norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
+    return norm
 
 
 def attend(m, x):
@@ -111,6 +109,7 @@ FAST = {
         lambda: stack(nn.GroupNorm(2, 4), nn.InstanceNorm1d(4, affine=True)),
         (4, 7),
     ),
+    "frozen batch norm": (lambda: stack(nn.Conv1d(2, 4, 3), frozen_norm(4)), (2, 6)),
     "in-place": (lambda: nn.Sequential(linear(), nn.ReLU(inplace=True), linear()), (3, 5)),
     "residual in place": (lambda: Net(lambda m, x: m.a(h := m.a(x)).add_(h), a=linear()), (3, 5)),
     "reused": (lambda: stack(*[linear()] * 3), (5,)),
@@ -250,17 +249,16 @@ def test_a_nan_in_a_product_over_pairs_does_not_erase_the_other_examples():
     divided = Net(lambda m, x: x / m.w, w=torch.rand(5) + 1)
     examples = list(example_gradients(divided, paired, x, partners))
     with slow_path(True):
-        found = Recorder(divided, 1).sum_of(paired(divided, x, partners))
-    assert_near(found, clipped_sum(examples, 1))
+        assert_near(private_sum(divided, paired, x, partners), clipped_sum(examples, 0.5))
     with pytest.raises(RuntimeError, match="kept apart"):
-        Recorder(model := linear(), 1).backward(paired(model, x, partners))
+        private_sum(linear(), paired, x, partners)
 
 
 def test_a_bad_example_that_cannot_be_kept_apart_raises():
     model, x = nn.Sequential(linear(bias=False), nn.PReLU()), torch.randn(6, 5)
     x[3] = 0
     with pytest.raises(RuntimeError, match="kept apart"):
-        Recorder(model, 1).backward(model(x).square().sum(1).sqrt())
+        private_sum(model, lambda m, x: m(x).square().sum(1).sqrt(), x)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -314,29 +312,28 @@ def test_dropout():
     losses = squares(model, x)
     weights = list(model.parameters())
     examples = [torch.autograd.grad(loss, weights, retain_graph=True) for loss in losses]
-    assert_near(Recorder(model, 0.5).sum_of(losses), clipped_sum(examples, 0.5))
+    assert_near(Engine(model, 0.5).sum_of(losses), clipped_sum(examples, 0.5))
 
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
 def test_half_precision(dtype, tolerance, autocast):
     model = stack(nn.Conv1d(2, 4, 3), nn.GroupNorm(2, 4), linear(), nn.LayerNorm(5))
-    x = torch.randn(6, 2, 7)
+    x = torch.randn(64, 2, 7)  # so many that the report may show the scale
     expected = clipped_sum(example_gradients(model, squares, x), 0.5)
     if not autocast:
         model, x = model.to(dtype), x.to(dtype)
-    opt = Recorder(model, 0.5)
+    opt = Recorder(model, 64, 0.5)
     with torch.autocast("cpu", dtype, enabled=autocast), slow_path(False):
-        assert_near(opt.sum_of(squares(model, x)), expected, tolerance)
+        assert_near(opt.sum_of(lambda x: squares(model, x), x), expected, tolerance)
     assert opt.report.loss_scale == (128 if dtype is torch.float16 else 1)
 
 
 @pytest.mark.parametrize("scale", [None, 2**-10, 1024])
 def test_no_example_passes_the_bound_through_a_second_use(scale):
     model = Net(lambda m, x: m.a(x) + 1000 * (x[:, None] * m.a.weight).sum(2), a=linear())
-    opt, x = Recorder(model, 0.5, loss_scale=scale), torch.randn(6, 5)
-    whole = opt.sum_of(model(x).square().sum(1))
-    without = opt.sum_of(model(x[1:]).square().sum(1))
+    x, losses_of = torch.randn(6, 5), lambda m, x: m(x).square().sum(1)
+    whole, without = (private_sum(model, losses_of, part, loss_scale=scale) for part in (x, x[1:]))
     assert norm(a - b for a, b in zip(whole, without, strict=True)) == pytest.approx(0.5, rel=1e-5)
 
 
@@ -344,31 +341,30 @@ def test_rows_that_nearly_cancel_do_not_hide_a_gradient():
     model, x = linear(64, 64, bias=False), torch.randn(2, 1, 64) * 1e4
     x = torch.cat([x, torch.randn(2, 1, 64) - x], 1)
     assert norm(
-        Recorder(model, 0.5).sum_of(model(x).sum((1, 2)) * torch.tensor([1, 0]))
+        Engine(model, 0.5).sum_of(model(x).sum((1, 2)) * torch.tensor([1, 0]))
     ) == pytest.approx(0.5, rel=1e-2)
 
 
 def test_a_layer_that_wakes_up_later_is_clipped():
     model, x = nn.Sequential(linear(), linear()), torch.randn(6, 5)
     nn.init.zeros_(model[1].weight)
-    opt = Recorder(model, 0.5)
+    engine = Engine(model, 0.5)
     for _ in range(2):
         expected = clipped_sum(example_gradients(model, squares, x), 0.5)
-        assert_near(opt.sum_of(squares(model, x)), expected)
+        assert_near(engine.sum_of(squares(model, x)), expected)
         nn.init.normal_(model[1].weight)
 
 
-@pytest.mark.filterwarnings("ignore:.*no fast path")
 def test_rows_that_the_data_reorders_are_followed():
     def forward(m, x):
         order = x[:, 0].argsort()
         return m.a(x[order])[order.argsort()]
 
     model, x = Net(forward, a=linear()), torch.randn(6, 5)
-    opt = Recorder(model, 0.5)
+    engine = Engine(model, 0.5)
     for batch in x[x[:, 0].argsort()], x:
         expected = clipped_sum(example_gradients(model, squares, batch), 0.5)
-        assert_near(opt.sum_of(squares(model, batch)), expected)
+        assert_near(engine.sum_of(squares(model, batch)), expected)
 
 
 def segments(lengths):
@@ -397,7 +393,6 @@ class Scatter(torch.autograd.Function):
         return gradient[context.owners], None
 
 
-@pytest.mark.filterwarnings("ignore:.*no fast path")
 @pytest.mark.parametrize(
     "pool",
     [
@@ -414,23 +409,22 @@ class Scatter(torch.autograd.Function):
 )
 def test_packed_examples_that_start_out_equally_long_are_followed(pool):
     model, x = linear(5, 1), torch.randn(12, 5)
-    opt, weights = Recorder(model, 0.1), list(model.parameters())
+    engine, weights = Engine(model, 0.1), list(model.parameters())
     for lengths in [3, 3, 3, 3], [9, 1, 1, 1]:
         losses = pool(F.linear(x, *weights)[:, 0].tanh(), lengths)
         examples = [torch.autograd.grad(loss, weights, retain_graph=True) for loss in losses]
-        assert_near(opt.sum_of(losses), clipped_sum(examples, 0.1))
+        assert_near(engine.sum_of(losses), clipped_sum(examples, 0.1))
 
 
-@pytest.mark.filterwarnings("ignore:.*no fast path")
 def test_learned_weights_of_bags_that_start_out_equally_long_are_followed():
     model = Net(None, a=linear(5, 1), bags=nn.EmbeddingBag(12, 1, mode="sum"))
-    opt, weights, x = Recorder(model, 0.1), list(model.parameters()), torch.randn(12, 5)
+    engine, weights, x = Engine(model, 0.1), list(model.parameters()), torch.randn(12, 5)
     for offsets in [0, 3, 6, 9], [0, 9, 10, 11]:
         bags = torch.arange(12), model.bags.weight, torch.tensor(offsets)
         shares = F.linear(x, model.a.weight, model.a.bias)[:, 0]
         losses = F.embedding_bag(*bags, mode="sum", per_sample_weights=shares)[:, 0]
         examples = [torch.autograd.grad(loss, weights, retain_graph=True) for loss in losses]
-        assert_near(opt.sum_of(losses), clipped_sum(examples, 0.1))
+        assert_near(engine.sum_of(losses), clipped_sum(examples, 0.1))
 
 
 def test_as_many_words_in_other_sentences_are_followed():
@@ -439,20 +433,20 @@ def test_as_many_words_in_other_sentences_are_followed():
         return m.a(words_first).sum(0).view(len(x), -1)
 
     model = Net(forward, a=linear())
-    opt = Recorder(model, 0.5)
+    engine = Engine(model, 0.5)
     for sentences, words in (2, 3), (3, 2):
         x = torch.randn(4, sentences, words, 5)
         expected = clipped_sum(example_gradients(model, squares, x), 0.5)
-        assert_near(opt.sum_of(squares(model, x)), expected)
+        assert_near(engine.sum_of(squares(model, x)), expected)
 
 
 def test_time_first_batches_that_start_out_one_step_long_are_followed():
     model = Net(lambda m, x: m.a(x.transpose(0, 1).contiguous()).transpose(0, 1), a=linear())
-    opt = Recorder(model, 0.5)
+    engine = Engine(model, 0.5)
     for steps in 1, 4:
         x = torch.randn(4, steps, 3, 5)
         expected = clipped_sum(example_gradients(model, squares, x), 0.5)
-        assert_near(opt.sum_of(squares(model, x)), expected)
+        assert_near(engine.sum_of(squares(model, x)), expected)
 
 
 def test_an_infinite_bound_is_no_fault():
@@ -470,13 +464,15 @@ def test_a_complex_filter():
 
 
 def test_common_models_are_probed_once(monkeypatch):
-    probes, probe = [], gs.privacy.ownership.probe
-    monkeypatch.setattr(gs.privacy.ownership, "probe", lambda tape: probes.append(1) or probe(tape))
+    probes, probe = [], gs.privacy.per_example.ownership.probe
+    monkeypatch.setattr(
+        gs.privacy.per_example.ownership, "probe", lambda tape: probes.append(1) or probe(tape)
+    )
     for name, (make, shape) in FAST.items():
         model, _ = make(), probes.clear()
-        opt = Recorder(model, 1)
+        engine = Engine(model, 1)
         for size in 7, 7, 4:
-            opt.minimize(squares(model, torch.randn(size, *shape)))
+            engine.sum_of(squares(model, torch.randn(size, *shape)))
         assert len(probes) == 1, name
 
 
@@ -484,12 +480,14 @@ def test_a_hook_on_a_parameter_is_honoured():
     model = linear()
     model.bias.register_hook(torch.zeros_like)
     with slow_path(True):
-        weight, bias = Recorder(model, 0.5).sum_of(squares(model, torch.randn(6, 5)))
+        weight, bias = private_sum(model, squares, torch.randn(6, 5))
     assert weight.any() and not bias.any()
 
 
 def test_a_new_layer_kind_is_one_function(monkeypatch):
-    monkeypatch.setattr(gs.privacy.layers, "KINDS", dict(gs.privacy.layers.KINDS))
+    monkeypatch.setattr(
+        gs.privacy.per_example.layers, "KINDS", dict(gs.privacy.per_example.layers.KINDS)
+    )
 
     @gs.privacy.layer_kind("PreluKernelBackward0")
     def prelu(site):

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from private_support import SEED
 from replica_support import assert_ranks_agree, every_mode
 from support import assert_identical, assert_same_weights, mlp, snapshot, through_disk
 from torch import nn
@@ -22,7 +23,7 @@ def train(model, opt, data, steps):
 
 
 def build(model, replicas, **settings):
-    privacy = gs.Privacy(**dict(examples=20, lot_size=3, clip=0.5, noise=1, seed=7) | settings)
+    privacy = gs.Privacy(**dict(examples=20, lot_size=3, clip=0.5, noise=1, seed=SEED) | settings)
     return gs.Adam(model, lr=0.1, average=0.5, privacy=privacy, replicas=replicas)
 
 
@@ -40,23 +41,24 @@ def test_with_a_seed_ranks_equal_one_process_and_resume_exactly(size, mode):
         train(*each, data, 9)
     assert_same_weights(model, twin)
     assert_identical(snapshot(resumed, again), snapshot(model, opt))
-    assert opt.privacy._ledger.releases == alone.privacy._ledger.releases
+    assert opt.privacy.epsilon(1e-5) == alone.privacy.epsilon(1e-5) < 10
 
 
 @every_mode
-@pytest.mark.parametrize("rank_with_data", [0, 1])
-def test_noise_is_added_once_whichever_rank_has_examples(size, mode, rank_with_data):
+@pytest.mark.parametrize("examples", [1, 2])
+def test_noise_is_added_once_whichever_rank_has_examples(size, mode, examples):
     model = nn.Linear(200, 200, bias=False)
-    privacy = gs.Privacy(examples=100, lot_size=4, clip=0.5, noise=2)
+    privacy = gs.Privacy(examples, lot_size=examples, clip=0.5, noise=2)
     opt = gs.SGD(model, lr=1, privacy=privacy, replicas=gs.AllReduce(**mode))
     before = model.weight.detach().clone()
-    if dist.get_rank() == rank_with_data:
-        opt.backward(model(torch.zeros(2, 200)).sum(1))
-    opt.step()
+    opt.minimize(lambda x: model(x).sum(1), lot=next(privacy.lots(torch.zeros(examples, 200), 1)))
     for quarter in (model.weight.detach() - before).chunk(4):
-        assert float(quarter.std()) == pytest.approx(2 * 0.5 / 4, rel=0.06)
+        assert float(quarter.std()) == pytest.approx(2 * 0.5 / examples, rel=0.06)
     assert_ranks_agree(model.weight)
-    assert dict(privacy._ledger.releases) == {(1.0, 1.0): 1}
+    saved = opt.state_dict()["param_groups"][0]["gradstep"]["privacy"]
+    dist.all_gather_object(ledgers := [None] * size, saved)
+    assert set(ledgers) == {saved}  # so each rank knows the checkpoint for its own past
+    assert privacy.epsilon(1e-5) == gs.privacy.epsilon_for_noise(2, 1e-5, 1, 1)
 
 
 def test_without_a_seed_each_example_is_drawn_at_the_charged_rate_and_once(size):
@@ -75,10 +77,9 @@ def test_a_miscount_on_one_rank_releases_nothing_on_any(size):
     model = mlp()
     opt = build(model, gs.AllReduce(), lot_size=20)
     before = copy.deepcopy(model.state_dict())
-    for (x,) in next(opt.privacy.lots(TensorDataset(torch.randn(20, 4)), 1)):
-        opt.backward(model(x[dist.get_rank() == 1 :]).sum(1))
+    lot = next(opt.privacy.lots(torch.randn(20, 4), 1))
     with pytest.raises(RuntimeError, match=r"backward got|rank 1 raised"):
-        opt.step()
+        opt.minimize(lambda x: model(x[dist.get_rank() == 1 :]).sum(1), lot=lot)
     assert_identical(model.state_dict(), before)
     assert opt.privacy.epsilon(1e-5) == 0
     train(model, opt, torch.randn(20, 4), 2)
@@ -87,22 +88,25 @@ def test_a_miscount_on_one_rank_releases_nothing_on_any(size):
 
 def test_a_layer_that_the_first_rank_froze_for_its_batch_is_not_released_bare(size):
     model = mlp()
-    opt = build(model, gs.AllReduce())
+    opt = build(model, gs.AllReduce(), lot_size=20)
     model[0].requires_grad_(dist.get_rank() != 0)
-    opt.backward(model(torch.randn(2, 4)).sum(1))
+    for x in next(opt.privacy.lots(torch.randn(20, 4), 1)):
+        opt.backward(model(x).sum(1))
     model[0].requires_grad_(True)
     with pytest.raises(RuntimeError, match=r"between backward and step|rank 0 raised"):
         opt.step()
     assert opt.updates == 0
 
 
-@pytest.mark.parametrize("fault", ["noise", "frozen", "no lot"])
+@pytest.mark.parametrize("fault", ["noise", "frozen", "seed"])
 def test_ranks_must_agree_on_what_is_charged_and_noised(size, fault):
     model, odd = mlp(), dist.get_rank() == 0
-    opt = build(model, gs.AllReduce(), lot_size=20, noise=0.1 if odd and fault == "noise" else 1)
+    opt = build(
+        model, gs.AllReduce(), lot_size=20, **{fault: 2} if odd and fault != "frozen" else {}
+    )
     model[0].bias.requires_grad_(not (odd and fault == "frozen"))
     data = TensorDataset(torch.randn(20, 4))
-    for (x,) in [data[:]] if odd and fault == "no lot" else next(opt.privacy.lots(data, 1)):
+    for (x,) in next(opt.privacy.lots(data, 1)):
         opt.backward(model(x).sum(1))
     with pytest.raises(RuntimeError, match=r"differs in its gs\.Privacy"):
         opt.step()

@@ -13,6 +13,7 @@ RATE = Range(0, 1, "(]")
 
 _ORDERS = [*range(2, 64), 64, 128, 256, 512, 1024]
 _GRID = 1e-4  # dp-accounting's default
+_MOST_KINDS = 32
 _LEAST_NOISE, _MOST_NOISE = 1e-3, 1e7
 
 
@@ -25,7 +26,17 @@ class Release(NamedTuple):
 
 def epsilon(releases: Counter[Release], delta: float) -> float:
     """An upper bound, for neighbours that differ by adding or removing one example."""
-    return _epsilon(tuple(sorted((+releases).items())), DELTA.check("delta", delta))
+    return _epsilon(tuple(sorted(coarsened(releases).items())), DELTA.check("delta", delta))
+
+
+def coarsened(releases: Counter[Release]) -> Counter[Release]:
+    """Each kind of release takes time to account for, so a noise schedule is rounded down by 2%."""
+    if len(releases) <= _MOST_KINDS:
+        return +releases
+    rounded = Counter[Release]()
+    for (rate, noise), count in releases.items():
+        rounded[Release(rate, noise and 1.02 ** math.floor(math.log(noise, 1.02) + 1e-9))] += count
+    return +rounded
 
 
 @lru_cache(maxsize=1024)

@@ -1,32 +1,24 @@
-"""`gs.Privacy`: the settings of DP-SGD, its lots, and the books."""
+"""`gs.Privacy`: the settings of DP-SGD, its lots, and what has been spent."""
 
 import math
-import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, Self
 
-from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from gradstep.extras import require
 from gradstep.privacy import accounting
 from gradstep.privacy.accounting import Release
-from gradstep.privacy.ledger import Budget, Ledger
-from gradstep.privacy.lots import Collate, Lot
-from gradstep.privacy.randomness import Stream
+from gradstep.privacy.ledger import Budget
+from gradstep.privacy.loader import Loader
+from gradstep.privacy.lots import Collate, Fetcher, Lot, Sample
+from gradstep.privacy.mechanism import Mechanism
+from gradstep.privacy.sampling import Sampler
 from gradstep.privacy.source import PrivateSource
-from gradstep.ranges import NOT_NEGATIVE, POSITIVE, Range, check_count
+from gradstep.ranges import check_count
 from gradstep.roster import Roster
 from gradstep.scaling import Scaler
-
-
-class _Part(NamedTuple):
-    """This rank draws only the examples whose index is `rank` modulo `ranks`."""
-
-    rank: int
-    ranks: int
 
 
 class Privacy:
@@ -34,11 +26,13 @@ class Privacy:
 
     Args:
         examples: The size of the data set, which is taken to be public.
-        lot_size: The expected size of a lot.
-        clip: The bound on the norm of one example's gradient.
-        noise: The noise's deviation, in units of `clip`. 0 is for tests, and protects nothing.
+        lot_size: The expected size of a lot, which is a Poisson-sampled logical batch.
+        clip: The bound on the norm of one example's gradient. It can be set between steps.
+        noise: The noise multiplier, in units of `clip`. It can be set between steps. 0 is for
+            tests, and protects nothing.
         per_tensor: Clips each of the K tensors alone, which is charged as noise / sqrt(K).
-        seed: Makes a run repeat. It is as secret as the data, and serves one run only.
+        seed: Makes a run repeat. It is as secret as the data, and serves one run only. A seed
+            below 2**64 is for tests, and protects nothing.
         budget: An (epsilon, delta) that no step may pass.
     """
 
@@ -53,26 +47,10 @@ class Privacy:
         budget: tuple[float, float] | None = None,
     ) -> None:
         require("cryptography", "privacy")
-        self._examples = check_count("examples", examples)
-        Range(0, examples, "(]").check("lot_size", lot_size)
-        self._lot_size = lot_size if isinstance(lot_size, int) else float(lot_size)
-        self._clip, self._noise = POSITIVE.check("clip", clip), NOT_NEGATIVE.check("noise", noise)
-        self._per_tensor = bool(per_tensor)
-        self._seed = None if seed is None else operator.index(seed)
-        self._budget = None if budget is None else Budget(*budget)
-        self._ledger = Ledger()
-        self._lot: Lot | None = None  # the open one
+        limit = None if budget is None else Budget(*budget)
+        self._mechanism = Mechanism(examples, lot_size, clip, noise, per_tensor, seed, limit)
+        self._sampler = Sampler(self._mechanism)
         self._planned_steps: int | None = None
-        self._awaits_tensors = False
-        self._part = _Part(0, 1)
-        self._has_optimizer = False
-
-    # What ran must be what is charged, so none of these can be set.
-    examples = property(operator.attrgetter("_examples"))
-    lot_size = property(operator.attrgetter("_lot_size"))
-    clip = property(operator.attrgetter("_clip"))
-    noise = property(operator.attrgetter("_noise"))
-    per_tensor = property(operator.attrgetter("_per_tensor"))
 
     @classmethod
     def for_budget(
@@ -93,12 +71,32 @@ class Privacy:
         raised by sqrt(K) when the first optimizer shows how many tensors there are.
         """
         privacy = cls(examples, lot_size, clip, 0, per_tensor, seed, (epsilon, delta))
-        root = math.sqrt(check_count("releases", releases))
-        privacy._noise = root * accounting.noise_for_budget(epsilon, delta, steps, privacy._rate)
-        privacy._planned_steps, privacy._awaits_tensors = steps, per_tensor
-        assert privacy._budget is not None
-        privacy._budget.plan(Counter({Release(privacy._rate, privacy._noise / root): steps}))
+        mechanism, root = privacy._mechanism, math.sqrt(check_count("releases", releases))
+        mechanism.noise = root * accounting.noise_for_budget(epsilon, delta, steps, mechanism.rate)
+        privacy._planned_steps, mechanism.awaits_tensors = steps, per_tensor
+        assert mechanism.budget is not None
+        mechanism.budget.plan(Counter({Release(mechanism.rate, mechanism.noise / root): steps}))
         return privacy
+
+    examples = property(lambda self: self._mechanism.examples)
+    lot_size = property(lambda self: self._mechanism.lot_size)
+    per_tensor = property(lambda self: self._mechanism.per_tensor)
+
+    @property
+    def clip(self) -> float:
+        return self._mechanism.clip
+
+    @clip.setter
+    def clip(self, value: float) -> None:
+        self._mechanism.change("clip", value)
+
+    @property
+    def noise(self) -> float:
+        return self._mechanism.noise
+
+    @noise.setter
+    def noise(self, value: float) -> None:
+        self._mechanism.change("noise", value)
 
     def lots(
         self,
@@ -112,119 +110,61 @@ class Privacy:
         Each is an iterable of batches of at most `batch_size`. An empty one yields no batch, and
         must still be stepped. A lot is open until the next is asked for.
         """
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-            raise TypeError("lots are drawn by index, so the data set needs len() and []")
-        self._check_size(dataset)
+        fetcher, batch_size = self._check_data(dataset, collate_fn, batch_size)
         steps = check_count("steps", self._planned_steps if steps is None else steps, least=0)
-        batch_size = None if batch_size is None else check_count("batch_size", batch_size)
-        return self._draw(dataset, steps, batch_size, collate_fn)
+        sampler, ledger = self._sampler, self._mechanism.ledger
+        if sampler.has_drawn and 0 < steps <= ledger.lots:
+            raise RuntimeError(
+                f"steps={steps} counts the lots of the whole run, and {ledger.lots} have been "
+                "drawn, so this loop would be empty. For a loop over epochs, use privacy.loader."
+            )
+
+        def samples() -> Iterator[Sample]:
+            while ledger.lots < steps:
+                yield sampler.draw(fetcher, batch_size, ledger.lots + 1)
+
+        return sampler.open_in_turn(samples())
+
+    def loader(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        collate_fn: Collate | None = None,
+        num_workers: int = 0,
+    ) -> Loader:
+        """A sized iterable, of which each pass gives an epoch: ceil(examples / lot_size) lots.
+
+        `num_workers` processes read and collate batches ahead of time, as in a `DataLoader`.
+        """
+        fetcher, batch_size = self._check_data(dataset, collate_fn, batch_size)
+        workers = check_count("num_workers", num_workers, least=0)
+        return Loader(self._sampler, fetcher, batch_size, workers)
 
     def epsilon(self, delta: float) -> float:
         """What every step so far has cost, those before a resume included."""
-        return accounting.epsilon(self._ledger.releases, delta)
+        return accounting.epsilon(self._mechanism.ledger.releases, delta)
+
+    def source(self, roster: Roster, scaler: Scaler, rank: int, ranks: int) -> PrivateSource:
+        """Called by an optimizer, for the object that takes its gradients."""
+        self._sampler.assign_rank(rank, ranks)
+        return PrivateSource(roster, scaler, self, self._sampler)
 
     def __repr__(self) -> str:
         shown = "examples", "lot_size", "clip", "noise", "per_tensor"
         return f"Privacy({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A copied optimizer trains on the same people, so it spends from the same books."""
+        """A copied optimizer trains on the same people, so it spends from the same ledger."""
         return self
 
     def __copy__(self) -> Self:
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle gets the books, but neither the seed nor the open lot."""
-        return vars(self) | {"_seed": None, "_lot": None, "_has_optimizer": False}
-
-    def source(self, roster: Roster, scaler: Scaler, rank: int, ranks: int) -> PrivateSource:
-        """Called by an optimizer, for the object that takes its gradients."""
-        if (rank, ranks) != self._part and (self._has_optimizer or self._lot is not None):
-            raise ValueError(
-                "the ranks divide the examples of a gs.Privacy among them. So all of its "
-                "optimizers need the same replicas, and the first must be built before a lot is "
-                "drawn."
-            )
-        self._part, self._has_optimizer = _Part(rank, ranks), True
-        return PrivateSource(roster, scaler, self)
-
-    # For PrivateSource
-
-    @property
-    def _rate(self) -> float:
-        return self._lot_size / self._examples
-
-    def _terms(self) -> object:
-        """What all ranks must have in common, for one charge to be true of all their examples."""
-        ledger, lot = self._ledger, self._lot
-        return (
-            repr(self),
-            self._budget and (self._budget.epsilon, self._budget.delta),
-            ledger.to_text(),
-            lot and lot._releases,
-        )
-
-    def _meet_tensors(self, count: int) -> None:
-        if self._awaits_tensors and count:
-            self._noise, self._awaits_tensors = self._noise * math.sqrt(count), False
-
-    def _release(self, sums: Sequence[Tensor], tensors: int) -> None:
-        """Charges a step, or raises if it does not fit. Then adds the noise to its sums."""
-        self._meet_tensors(tensors)
-        lot, ledger = self._lot, self._ledger
-        count = tensors if self._per_tensor else 1
-        releases = ledger.releases.copy()
-        if lot is None:
-            # In a batch of fixed size one example displaces another, which doubles its effect.
-            releases[Release(1.0, self._noise / 2 / math.sqrt(count))] += 1
-        else:
-            # Releases from one lot share one draw, so together they are one, with less noise.
-            if lot._releases:
-                earlier = Release(self._rate, self._noise / math.sqrt(lot._releases))
-                releases[earlier] -= 1
-                ledger.outgrown.add(earlier)
-            releases[Release(self._rate, self._noise / math.sqrt(lot._releases + count))] += 1
-        if self._budget is not None:
-            self._budget.check(+releases)
-        ledger.releases, ledger.draws = +releases, ledger.draws + 1
-        if lot is not None:
-            lot._releases += count
-        if self._noise and self._part.rank == 0:  # once, for the sum over all ranks
-            stream = Stream(self._seed, "noise", ledger.draws)
-            for values in sums:
-                stream.add_noise(values, self._noise * self._clip)
-
-    def _saved_ledger(self) -> str:
-        """An open lot that has released nothing is drawn again after a resume."""
-        unfinished = self._lot is not None and not self._lot._releases
-        return replace(self._ledger, lots=self._ledger.lots - unfinished).to_text()
-
-    def _draw(
-        self, dataset: Any, steps: int, batch_size: int | None, collate: Collate | None
-    ) -> Iterator[Lot]:
-        while self._ledger.lots < steps:
-            self._check_size(dataset)
-            self._ledger.lots += 1
-            stream = Stream(self._seed, "lot", self._ledger.lots)
-            indices = stream.sample(self._examples, float(self._lot_size))
-            rank, ranks = self._part
-            indices = [index for index in indices if index % ranks == rank]
-            if self._lot is not None:
-                self._lot._superseded = True
-            self._lot = Lot(dataset, indices, batch_size, collate)
-            yield (lot := self._lot)
-            if self._ledger.draws and not (lot._size or lot._releases):
-                self._lot = None
-                raise RuntimeError(
-                    "an empty lot was passed over with no step, which shows that it was empty. "
-                    "Call opt.step() once for each lot, after the loop over its batches."
-                )
-        self._lot = None
-
-    def _check_size(self, dataset: Any) -> None:
-        if len(dataset) != self._examples:
-            raise ValueError(
-                f"the data set has {len(dataset)} examples, but Privacy was told "
-                f"examples={self._examples}, so the sampling rate would be wrong"
-            )
+    def _check_data(
+        self, dataset: Any, collate_fn: Collate | None, batch_size: int | None
+    ) -> tuple[Fetcher, int | None]:
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+            raise TypeError("lots are drawn by index, so the data set needs len() and []")
+        self._sampler.check_size(dataset)
+        batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        return Fetcher(dataset, collate_fn), batch_size

@@ -1,62 +1,61 @@
 """The gradients of a private optimizer: clipped, counted, summed, and released with noise."""
 
-from __future__ import annotations
-
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradstep import autograd
 from gradstep.gradients import Gradients
 from gradstep.kernels.element import working_dtype
-from gradstep.privacy import calls, recurrent, refusals
-from gradstep.privacy.clipping import Clipped, clip_examples
-from gradstep.privacy.ledger import Ledger
-from gradstep.privacy.lots import Lot
-from gradstep.privacy.ownership import Surveyor
-from gradstep.privacy.tape import Tape
+from gradstep.privacy import mechanism
+from gradstep.privacy.checks import errors
+from gradstep.privacy.checks.checker import Checker, checked_batches
+from gradstep.privacy.checks.other_optimizers import keep_others_off
+from gradstep.privacy.lots import Sample
+from gradstep.privacy.per_example import recurrent
+from gradstep.privacy.per_example.clipping import Bound, Clipped
+from gradstep.privacy.per_example.tape import Tape
+from gradstep.privacy.sampling import SKIPPED, Sampler
 from gradstep.roster import Roster
 from gradstep.scaling import Scaler
 from gradstep.selection import Selection
-from gradstep.source import Outline, Overlap, ScaleFor, Source
+from gradstep.source import Outline, Overlap, Plugin, ScaleFor, Source
 
-if TYPE_CHECKING:
-    from gradstep.privacy.privacy import Privacy
+_NEVER_EMPTY = 64  # the chance that such a lot is empty is below 1e-27
+_CHANGED = "parameters were frozen, added or moved between backward and step"
 
 
 @dataclass
 class _Window:
     """What has happened since the last step."""
 
-    lot: Lot | None
+    sample: Sample
+    clip: float | None = None  # with which its examples were clipped
     losses: int = 0
     fault: str | None = None  # why it must never be released
-    reported: bool = False  # whether a step has raised over it
 
 
 class _Batch(NamedTuple):
     losses: int
     clipped: Clipped | None
-    fault: str | None
 
 
 class PrivateSource(Source):
-    def __init__(self, roster: Roster, scaler: Scaler, privacy: Privacy) -> None:
+    def __init__(self, roster: Roster, scaler: Scaler, privacy: Plugin, sampler: Sampler) -> None:
         super().__init__(roster, must_scale=False)
-        self.privacy: Privacy = privacy
-        self._roots: list[nn.Module] = []
+        self.privacy, self._sampler, self._scaler = privacy, sampler, scaler
+        self._checker = Checker([])
         self._window: _Window | None = None
         self._sums = _Sums([])
-        self._surveyor = Surveyor()
-        self._scaler = scaler
         self._used_scale: float | None = None
         self._warned = False
-        refusals.keep_others_off(self)
+        self._register()
 
     def admit(self, items: Sequence[object]) -> None:
         for item in items:
@@ -65,11 +64,52 @@ class PrivateSource(Source):
                     "a private optimizer must see the model's layers: pass a module or "
                     "gs.select(module, ...), and not its parameters"
                 )
-            refusals.check_model(item.root)
-            self._listen(item.root)
+            if item.root not in self._checker.roots:
+                self._checker.roots.append(item.root)
+                recurrent.unfuse(item.root, owner=self)
 
-    def complete(self) -> None:
-        self.privacy._meet_tensors(sum(p.requires_grad for p in self.roster.parameters))
+    def complete(self, from_first_rank: Callable[[int], int]) -> None:
+        mechanism = self._sampler.mechanism
+        mechanism.meet_tensors(sum(p.requires_grad for p in self.roster.parameters))
+        mechanism.name = from_first_rank(mechanism.name)
+
+    # Backward
+
+    def accumulate_lot(
+        self, function: Callable[[Any], Any], lot: Any, backward: Callable[[Any], None]
+    ) -> None:
+        sample, checker = self._open_sample(), self._checker
+        if lot is not self._sampler.lot:
+            raise RuntimeError(
+                "lot= takes the open lot of this optimizer's gs.Privacy, which is the one that "
+                "privacy.lots or privacy.loader gave last. A lot is closed when the next is drawn."
+            )
+        try:
+            size = sample.batch_size
+            alone = bool(sample.indices) and size != 1 and checker.returns_scalar(function, sample)
+            with closing(
+                checked_batches(sample, [checker], 1 if alone else size, function)
+            ) as each:
+                for batch in each:
+                    with torch.enable_grad():
+                        losses = function(batch)
+                        is_scalar = isinstance(losses, Tensor) and losses.dim() == 0
+                        if is_scalar != alone:
+                            checker.forget_result(function)
+                        backward(losses[None] if is_scalar else losses)
+                    del losses  # and with them a graph that a trial has kept
+        except BaseException:
+            sample.has_failed = True
+            raise
+
+    def rehearse(self, loss: Any, weight: Any, count: bool, scale_for: ScaleFor) -> None:
+        if (sample := self._sampler.sample) is not None and sample.run is not None:
+            sample.unstepped.add(id(self))
+            try:
+                sample.run.observe(self._checker, *self._read(loss, weight, count, scale_for))
+            except Exception:
+                sample.has_failed = True
+                raise
 
     def differentiate(
         self,
@@ -80,27 +120,22 @@ class PrivateSource(Source):
         scale_for: ScaleFor,
         overlap: Overlap | None = None,
     ) -> _Batch:
-        losses = _check_losses(autograd.only_loss(loss), weight, count)
-        window, privacy = self._open_window(), self.privacy
-        if window is None:
-            for root in self._roots:
-                refusals.check_model(root)
-        self._used_scale = scale = scale_for([losses])
-        tape = Tape(autograd.scaled(losses, scale or 1.0), self.roster.parameters)
-        if not tape.nodes:
-            autograd.refuse_unreached(self.roster)
+        tape, bound = self._read(loss, weight, count, scale_for)
+        sample, window, checker = self._open_sample(), self._open_window(), self._checker
+        sample.unstepped.add(id(self))
         # The step reports a wrong count, as it must for a lot that falls short.
-        if (lot := privacy._lot) is not None:
-            if len(losses) + (window.losses if window else 0) > lot._size:
-                return _Batch(len(losses), None, None)
-        elif (rows := calls.rows_given(tape.operations())) and len(losses) not in rows:
-            fault = f"the model was given {max(rows)} rows, and backward {len(losses)} losses"
-            return _Batch(len(losses), None, f"{fault}. {_ONE_EACH}")
-        ownership = self._surveyor.survey(tape, self._roots, self.roster.names)
-        clipped = clip_examples(
-            tape, ownership, privacy.clip, privacy.per_tensor, scale or 1.0, retain_graph
-        )
-        if clipped.slow and len(losses) > 1 and not self._warned:
+        if tape.examples + (window.losses if window else 0) > len(sample.indices):
+            return _Batch(tape.examples, None)
+        try:
+            checker.guard.check()
+            ownership = checker.clipper.survey(tape, checker.roots)
+            clipped = checker.clipper.clip(tape, ownership, bound, retain_graph)
+        except Exception:
+            sample.has_failed = True
+            checker.distrust()
+            raise
+        checker.note_backward(tape, ownership, clipped)
+        if clipped.slow and tape.examples > 1 and not self._warned:
             self._warned = True
             names = ", ".join(self.roster.names[i] for i in clipped.slow[:5])
             warnings.warn(
@@ -108,73 +143,100 @@ class PrivateSource(Source):
                 "examples. They take an exact, slower one, which replays each example.",
                 stacklevel=4,
             )
-        return _Batch(len(losses), clipped, None)
+        return _Batch(tape.examples, clipped)
 
     def keep(self, new: _Batch) -> None:
         window = self._open_window() or self._start_window()
         window.losses += new.losses
-        fault = window.fault or new.fault
+        window.clip = window.clip or self._sampler.mechanism.clip
+        fault = window.fault or self._change(window)
         # If the sums are left half done, a second try would count some examples twice.
         window.fault = "a backward call of this step was cut short"
-        if not self._sums.serves(self._trainable()):
-            fault = _CHANGED
-        elif new.clipped is not None:
+        if fault is None and new.clipped is not None:
             new.clipped.add_to(self._sums.by_index)
         window.fault = fault
 
-    def take(self) -> Gradients | None:
-        return self._release() if self._check() else None
+    def _read(self, loss: Any, weight: Any, count: bool, scale_for: ScaleFor) -> tuple[Tape, Bound]:
+        losses = _check_losses(autograd.only_loss(loss), weight, count)
+        self._used_scale = scale = scale_for([losses])
+        tape = Tape(autograd.scaled(losses, scale or 1.0), self.roster.parameters)
+        if not tape.nodes:
+            autograd.refuse_unreached(self.roster)
+        mechanism = self._sampler.mechanism
+        return tape, Bound(mechanism.clip, mechanism.per_tensor, scale or 1.0)
+
+    # The step
+
+    def take(self) -> Gradients:
+        self._check()
+        return self._release()
 
     def outline(self, optimizer: Any) -> Outline:
         """No rank tells another how many examples it drew: the first one names the divisor."""
-        privacy, has_step = self.privacy, self._check()
-        if self._window is not None:
-            self._window.reported = True  # if another rank raises, this step has raised too
-        examples = 0 if privacy._part.rank else privacy.lot_size
-        terms = privacy._terms(), [p.requires_grad for p in self.roster.parameters]
-        return Outline(has_step, 1.0, examples, self._shown_scale(), terms=terms)
+        sampler, sample = self._sampler, self._check()
+        sample.has_failed = True  # until the release, since another rank may raise
+        examples = 0 if sampler.rank else sampler.mechanism.lot_size
+        trainable = [p.requires_grad for p in self.roster.parameters]
+        terms = sampler.mechanism.terms(), sample.noises, trainable
+        return Outline(True, 1.0, examples, self._shown_scale(), terms=terms)
 
     def take_with_others(self, optimizer: Any) -> Gradients:
         """A rank with no examples is charged too, and may be the one that adds the noise."""
-        if self._window is None:
-            self._start_window()
         return self._release()
 
-    def _check(self) -> bool:
-        """Whether there is a step to take. Raises if it would break the guarantee."""
+    def _check(self) -> Sample:
+        """Raises if a release would break the guarantee."""
+        sample = self._open_sample()
+        had_failed, sample.has_failed = sample.has_failed, True
         if self.any_grad():
-            if self._window is not None:
-                self._window.reported = True
             raise RuntimeError(
                 "a private parameter has a .grad, which did not pass through clipping. Use "
-                "opt.backward(losses), not loss.backward(). If another player's backward left it, "
-                "call zero_grad() before the private backward."
+                "opt.minimize(function, lot=lot), not loss.backward(). If another player's "
+                "backward left it, call zero_grad() before the private backward."
             )
-        privacy, window = self.privacy, self._open_window()
-        if window is None and privacy._lot is None:
-            return False
-        window = window or self._start_window()
-        # The noise covers the sums, and which those are must not depend on a lot or a rank.
-        if not self._sums.serves(self._trainable()):
-            window.fault = window.fault or _CHANGED
-        if fault := window.fault or _miscount(window):
-            self._window = None if window.fault or not window.losses else window
-            window.reported = True
+        window = self._open_window() or self._start_window()
+        if fault := window.fault or self._change(window):
+            self._window = None
             raise RuntimeError(f"no private step was taken, because {fault}")
-        return True
+        if window.losses != len(sample.indices):
+            raise errors.miscount(len(sample.indices), window.losses, "lot")
+        if not sample.is_read:
+            raise RuntimeError(
+                "not all of the lot's batches were read, so the losses cannot be its examples'"
+            )
+        if window.losses and not self._checker.is_satisfied:
+            raise errors.unchecked()
+        if sample.follows_a_skip:
+            raise RuntimeError(SKIPPED)
+        if not self._sums.was_released:
+            self._sampler.mechanism.take_over(self._sums.parameters)
+        sample.has_failed = had_failed
+        return sample
+
+    def _change(self, window: _Window) -> str | None:
+        """The noise covers the sums and the clip as they are now, whatever the lot held."""
+        if window.clip not in (None, self._sampler.mechanism.clip):
+            return "clip was changed between backward and step"
+        return None if self._sums.serves(self._trainable()) else _CHANGED
 
     def _release(self) -> Gradients:
-        privacy, sums, parameters = self.privacy, self._sums, self.roster.parameters
-        privacy._release(sums.flat, len(sums.by_index))
-        self._window = None
+        sampler, sums, sample = self._sampler, self._sums, self._open_sample()
+        sample.has_failed = True
+        sample.noises = sampler.mechanism.charge(sample.noises, len(sums.by_index))
+        self._window, sums.was_released, sample.has_failed = None, True, False
+        sample.unstepped.discard(id(self))
+        for checker in sampler.checkers:
+            checker.guard.disarm()  # the update is no write of a forward pass
+        if sampler.rank == 0:  # once, for the sum over all ranks
+            sampler.mechanism.add_noise(sums.flat)
         found = Gradients(
-            sums.parameters, sums.tensors(), 1.0, privacy.lot_size, self._shown_scale()
+            sums.parameters, sums.tensors(), 1.0, sampler.mechanism.lot_size, self._shown_scale()
         )
-        found.align(parameters)
+        found.align(self.roster.parameters)
         return found
 
     def is_empty(self) -> bool:
-        return self._window is None
+        return self._open_window() is None
 
     def let_go(self) -> None:
         self._window = None
@@ -185,45 +247,51 @@ class PrivateSource(Source):
     def by_name(self) -> NoReturn:
         raise RuntimeError("a private optimizer has no gradients(): they have had no noise yet")
 
+    # Checkpoints and copies
+
     def save(self) -> str:
-        return self.privacy._saved_ledger()
+        """An open lot that has released nothing is drawn again after a resume."""
+        sample = self._sampler.sample
+        return self._sampler.mechanism.save(sample is not None and not sample.noises)
 
     def check_saved(self, ledger: str | None, has_gradients: bool) -> None:
         if has_gradients:
             raise ValueError("the state holds kept gradients, which did not pass through clipping")
         if ledger is not None:
-            Ledger.from_text(ledger)
+            mechanism.read(ledger)
 
     def restart(self, kept: Gradients | None, ledger: str | None) -> None:
         self.let_go()
         if ledger is not None:
-            self.privacy._ledger.absorb(Ledger.from_text(ledger))
+            self._sampler.mechanism.load(ledger)
+            self._sampler.loaded()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._window is not None:
+        if self._open_window() is not None:
             raise RuntimeError("a private optimizer cannot be copied between backward and step")
-        return vars(self) | {"_sums": _Sums([]), "_surveyor": Surveyor()}
+        return vars(self) | {"_sums": _Sums([]), "_window": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)  # the copied model brings the listening hooks along
-        self.privacy._has_optimizer = True
-        refusals.keep_others_off(self)
+        vars(self).update(attributes)
+        self._sampler.has_optimizer = True
+        self._register()
 
-    def _listen(self, root: nn.Module) -> None:
-        if root not in self._roots:
-            self._roots.append(root)
-            calls.listen(root, owner=self)
-            recurrent.unfuse(root, owner=self)
+    def _register(self) -> None:
+        self._sampler.checkers.add(self._checker)
+        keep_others_off(self)
+
+    def _open_sample(self) -> Sample:
+        if self._sampler.sample is None:
+            raise RuntimeError(
+                "a private step needs a lot, since epsilon holds only for examples that gradstep "
+                "has drawn. In the place of a DataLoader, loop over privacy.loader(dataset) or "
+                "privacy.lots(dataset, steps), and call opt.minimize(function, lot=lot)."
+            )
+        return self._sampler.sample
 
     def _open_window(self) -> _Window | None:
-        window = self._window
-        if window is not None and window.lot is not self.privacy._lot:
-            if not window.reported:
-                raise RuntimeError(
-                    "the gradients that backward kept are from another lot than the open one. "
-                    "Call step before the next lot is drawn, or drop them with zero_grad()."
-                )
-            self._window = None
+        if self._window is not None and self._window.sample is not self._sampler.sample:
+            self._window = None  # its lot was closed, which has raised
         return self._window
 
     def _start_window(self) -> _Window:
@@ -232,13 +300,12 @@ class PrivateSource(Source):
             torch._foreach_zero_(self._sums.flat)
         else:
             self._sums = _Sums(trainable)
-        self._window = _Window(self.privacy._lot)
+        self._window = _Window(self._open_sample())
         return self._window
 
     def _shown_scale(self) -> float | None:
         """Only a loss's graph shows autocast, so the true scale can tell that a lot was empty."""
-        privacy = self.privacy
-        if self._used_scale and (privacy._lot is None or privacy.lot_size >= _NEVER_EMPTY):
+        if self._used_scale and self._sampler.mechanism.lot_size >= _NEVER_EMPTY:
             return self._used_scale
         return self._scaler.for_graph(any(p.dtype is torch.float16 for p in self.roster.parameters))
 
@@ -251,6 +318,7 @@ class _Sums:
 
     def __init__(self, trainable: list[Tensor | None]) -> None:
         self._description = _describe(trainable)
+        self.was_released = False
         self.parameters = [p for p in trainable if p is not None]
         kinds: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
         for i, parameter in enumerate(trainable):
@@ -273,24 +341,6 @@ class _Sums:
 
 def _describe(trainable: list[Tensor | None]) -> list[object]:
     return [None if p is None else (id(p), p.shape, p.dtype, p.device) for p in trainable]
-
-
-_NEVER_EMPTY = 64  # the chance that such a lot is empty is below 1e-27
-_CHANGED = "parameters were frozen, added or moved between backward and step"
-_ONE_EACH = (
-    "Give backward one loss for each example: add up an example's tokens, and its real and fake "
-    "terms, first."
-)
-
-
-def _miscount(window: _Window) -> str | None:
-    lot = window.lot
-    if lot is not None and window.losses != lot._size:
-        counts = f"the lot has {lot._size} examples, and backward got {window.losses} losses"
-        return f"{counts}. {_ONE_EACH}"
-    if lot is not None and not lot._served:
-        return "not all of the lot's batches were read, so the losses cannot be its examples'"
-    return None
 
 
 def _check_losses(losses: Any, weight: float, count: bool) -> Tensor:

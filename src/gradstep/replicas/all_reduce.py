@@ -84,7 +84,7 @@ class _Rank(Replica):
         self.rank, self.count, self.sharded = replicas.rank, replicas.size, replicas.shard
         self._optimizer: Optimizer = weakref.proxy(optimizer)
         self._partition = Partition(self.count)
-        self._player = 0.0  # what all ranks call this optimizer
+        self._player = 0  # what all ranks call this optimizer
         self._parameters: list[Tensor] = []
         self._watch, self._layout = checks.Watch([]), 0
         self._convoy: Convoy | None = None
@@ -105,9 +105,12 @@ class _Rank(Replica):
         pooling.check_same(ranks, [*lines, f"{kind} with shard={self.sharded} and {memory} memory"])
         pooling.start_from_first(ranks, list(tensors))
         optimizer._guard.remember()
-        self._player = ranks.gather_numbers([secrets.randbits(32)])[0][0]
+        self._player = self.from_first_rank(secrets.randbits(32))
         self._must_compare = True
         self._follow_parameters()
+
+    def from_first_rank(self, number: int) -> int:
+        return int(self._ranks.gather_numbers([number])[0][0])
 
     # The step
 

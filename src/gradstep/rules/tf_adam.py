@@ -110,8 +110,4 @@ class GlowAdam2(TFAdam):
         **options: Any,
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_multiplier=weight_multiplier)
-        if options.get("privacy") is not None:
-            raise ValueError(
-                "GlowAdam2 reads each replica's gradient before the noise, so it cannot be private"
-            )
         Optimizer.__init__(self, params, defaults | {"scale_beta2": scale_beta2}, **options)

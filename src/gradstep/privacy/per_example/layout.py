@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradstep.privacy.probe import NOBODY, SEVERAL
+from gradstep.privacy.per_example.probe import NOBODY, SEVERAL
 
 
 class Layout(NamedTuple):

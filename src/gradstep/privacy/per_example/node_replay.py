@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from gradstep.kernels.element import wide
-from gradstep.privacy.layout import Layout
-from gradstep.privacy.stand_ins import saved_records
-from gradstep.privacy.tape import Edge, Tape
+from gradstep.privacy.per_example.layout import Layout
+from gradstep.privacy.per_example.stand_ins import saved_records
+from gradstep.privacy.per_example.tape import Edge, Tape
 
 _ROOM = 2**24  # elements, for the example gradients of all uses together
 

@@ -1,7 +1,7 @@
 """Which tensors of a graph all examples share, and where each example's rows lie in the others.
 
-Nothing is assumed about batch dimensions. It is measured, refused if examples mix, and remembered
-for later graphs of the same form.
+Nothing is assumed about batch dimensions. It is measured, and remembered for later graphs of the
+same form. Rows that mix look just like a table that all examples share: a trial tells them apart.
 """
 
 from collections.abc import Hashable, Sequence
@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from gradstep.privacy import mixing, routing
-from gradstep.privacy.layout import Layout, fitting, tells_apart
-from gradstep.privacy.probe import NOBODY, SEVERAL, probe, row_sizes, uneven_seeds
-from gradstep.privacy.stand_ins import zeros_filled
-from gradstep.privacy.tape import Edge, Tape
+from gradstep.privacy.per_example import routing
+from gradstep.privacy.per_example.layout import Layout, fitting, tells_apart
+from gradstep.privacy.per_example.probe import NOBODY, SEVERAL, probe, row_sizes, uneven_seeds
+from gradstep.privacy.per_example.stand_ins import zeros_filled
+from gradstep.privacy.per_example.tape import Edge, Tape
 
 _REMEMBERED = 256  # forms of graph
 
@@ -21,11 +21,13 @@ _REMEMBERED = 256  # forms of graph
 @dataclass
 class Ownership:
     examples: int
-    shared: dict[int, tuple[int, ...]] = field(default_factory=dict)  # with their shapes
+    shared: set[int] = field(default_factory=set)  # these nodes reach several examples' losses
+    suspects: set[int] = field(default_factory=set)  # those, and any that would but for a zero
     layouts: dict[int, Layout] = field(default_factory=dict)  # of nodes that take a shared input
     silent: set[int] = field(default_factory=set)  # no example's loss depends on these
     unproven: dict[int, Tensor] = field(default_factory=dict)  # rows that left a layout open
     reusable: bool = True
+    broadcast: list[list[bool]] = field(default_factory=list)  # which sizes of `shared` are 1
     shapes: list[tuple[int, ...]] | None = None  # of all nodes, if other lengths may move rows
 
 
@@ -33,20 +35,19 @@ class Surveyor:
     def __init__(self) -> None:
         self._known: dict[Hashable, Ownership] = {}
 
-    def survey(self, tape: Tape, roots: Sequence[nn.Module], names: Sequence[str]) -> Ownership:
+    def survey(self, tape: Tape, roots: Sequence[nn.Module]) -> Ownership:
         if tape.examples == 1:
             return Ownership(1)  # an ordinary backward pass is that example's gradient
         form = _form(tape, roots)
         known = self._known.pop(form, None)
         found = None if known is None else _reuse(known, tape)
         if found is None:
-            found, cleared = _measure(tape), known.shared if known else {}
-            mixing.refuse(tape, found.shared, cleared, roots, names)
+            found = _measure(tape)
+            found.suspects, found.broadcast = set(found.shared), _ones(tape, found.shared)
             if found.silent:
                 # No gradient passes a layer of zeros, but its own is made of what lies behind it.
                 with zeros_filled(tape) as has_zeros:
-                    hidden = _measure(tape).shared if has_zeros else {}
-                mixing.refuse(tape, hidden, cleared, roots, names)
+                    found.suspects |= _measure(tape).shared if has_zeros else set()
             known = found
         assert known is not None
         self._known[form] = known
@@ -76,7 +77,7 @@ def _measure(tape: Tape) -> Ownership:
         elif is_all_shared and any(map(_has_several, outputs[position])):
             # What lies behind a silent input is shared too, though no gradient shows it yet.
             joining = {position}.union(*(tape.behind(edge.position) for edge in own)) - shared
-            found.shared.update((i, tape.shape(Edge(i, 0))) for i in sorted(joining))
+            found.shared |= joining
             shared |= joining
         else:
             if len(own) < len(edges):
@@ -115,6 +116,8 @@ def _reuse(known: Ownership, tape: Tape) -> Ownership | None:
         return None
     if known.shapes is not None and not _only_batch_differs(known.shapes, known.examples, tape):
         return None
+    if known.shared and _ones(tape, known.shared) != known.broadcast:
+        return None  # one row of positions for all may have become a row for each
     layouts = {}
     for position, layout in known.layouts.items():
         rows, rest = divmod(tape.shape(Edge(position, 0))[layout.dim], tape.examples)
@@ -130,7 +133,11 @@ def _reuse(known: Ownership, tape: Tape) -> Ownership | None:
         return None
     if (known.silent or known.unproven) and _has_woken(known, tape):
         return None
-    return Ownership(tape.examples, known.shared, layouts, known.silent)
+    return Ownership(tape.examples, known.shared, known.suspects, layouts, known.silent)
+
+
+def _ones(tape: Tape, positions: set[int]) -> list[list[bool]]:
+    return [[size == 1 for size in tape.shape(Edge(i, 0))] for i in sorted(positions)]
 
 
 def _shapes(tape: Tape) -> list[tuple[int, ...]]:

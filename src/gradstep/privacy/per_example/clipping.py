@@ -13,13 +13,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradstep.privacy import layers
-from gradstep.privacy.layers import Maker, Site
-from gradstep.privacy.node_replay import Place, replay_nodes
-from gradstep.privacy.ownership import Ownership
-from gradstep.privacy.replay import Replay
-from gradstep.privacy.tape import COPIES, RESHAPES, TRANSPOSE, Edge, Tape
-from gradstep.privacy.terms import Dense, Summand, Term, join, norms_of
+from gradstep.privacy.per_example import layers
+from gradstep.privacy.per_example.hooks import hooked_parameters
+from gradstep.privacy.per_example.layers import Maker, Site
+from gradstep.privacy.per_example.node_replay import Place, replay_nodes
+from gradstep.privacy.per_example.ownership import Ownership, Surveyor
+from gradstep.privacy.per_example.precision import full_precision
+from gradstep.privacy.per_example.replay import Replay
+from gradstep.privacy.per_example.tape import COPIES, RESHAPES, TRANSPOSE, Edge, Tape
+from gradstep.privacy.per_example.terms import Dense, Summand, Term, join, norms_of
+
+
+class Bound(NamedTuple):
+    clip: float
+    per_tensor: bool
+    scale: float  # by which the losses were multiplied
 
 
 class Clipped(NamedTuple):
@@ -27,16 +35,17 @@ class Clipped(NamedTuple):
 
     summands: dict[int, Summand]
     factors: dict[int, Tensor]
-    dirty: bool
+    norms: Tensor  # by tensor and example, and still scaled
+    dropped: int  # examples that are not finite, and count as zero
     sums: dict[int, Tensor]  # those that a replay has added up already
     slow: list[int]  # those that were replayed for each example
 
     @torch.no_grad()
     def add_to(self, totals: Mapping[int, Tensor]) -> None:
-        with _without_autocast(totals):
+        with full_precision(totals.values()):
             while self.summands:
                 i, summand = self.summands.popitem()
-                summand.add_to(totals[i], self.factors[i].to(totals[i]), self.dirty)
+                summand.add_to(totals[i], self.factors[i].to(totals[i]), self.dropped > 0)
             for i, values in self.sums.items():
                 totals[i].add_(values)
 
@@ -47,17 +56,37 @@ class _Use(NamedTuple):
     target: int | Edge  # a parameter, or a shared tensor that is computed from parameters
 
 
-@torch.no_grad()
-def clip_examples(
-    tape: Tape,
-    ownership: Ownership,
-    clip: float,
-    per_tensor: bool,
-    scale: float,
-    retain_graph: bool,
+class Clipper:
+    """Clips the batches of one optimizer, and remembers what it has learned of their graphs."""
+
+    def __init__(self) -> None:
+        self.survey = Surveyor().survey
+        self._hooked = set[int]()  # ids of parameters
+
+    def find_hooks(self, tape: Tape, ownership: Ownership) -> None:
+        self._hooked |= {id(tape.parameters[i]) for i in hooked_parameters(tape, ownership)}
+
+    @torch.no_grad()
+    def clip(
+        self,
+        tape: Tape,
+        ownership: Ownership,
+        bound: Bound,
+        retain_graph: bool,
+        only: Sequence[bool] | None = None,
+    ) -> Clipped:
+        """`only` says which examples go into the sum."""
+        hooked = {
+            i for i, p in tape.parameters.items() if p._backward_hooks or id(p) in self._hooked
+        }
+        with full_precision(tape.parameters.values()):
+            return _clip(tape, _plan(tape, ownership, hooked), bound, retain_graph, only)
+
+
+def _clip(
+    tape: Tape, plan: "_Plan", bound: Bound, retain_graph: bool, only: Sequence[bool] | None
 ) -> Clipped:
-    with _without_autocast(tape.parameters):
-        uses, whole, behind, slow = _plan(tape, ownership)
+    (uses, whole, behind, slow), (clip, per_tensor, scale) = plan, bound
     row = {index: i for i, index in enumerate(tape.parameters)}
     norms = tape.losses.new_zeros((len(row), tape.examples), dtype=torch.float64)
     norms[:, ~tape.losses.isfinite()] = torch.nan
@@ -78,36 +107,26 @@ def clip_examples(
         return torch.where(total.isfinite(), factors, 0).expand_as(norms)
 
     sums: dict[int, Tensor] = {}
-    with _without_autocast(tape.parameters):
-        _collect(tape, uses, receive, retain_graph or bool(whole))
-        starts = {key: term for key, term in unmeasured.items() if isinstance(key, Edge)}
-        replay = Replay(tape, sorted(whole), sorted(behind) if starts else [], starts)
-        for example, found in enumerate(replay.each(retain_graph) if whole or behind else ()):
-            for i in behind & unmeasured.keys():
-                direct = unmeasured[i].examples(example, example + 1).reshape_as(tape.parameters[i])
-                found[i] = found[i] + direct if i in found else direct
-            for i, gradient in found.items():
-                norms[row[i], example] += norms_of(gradient[None])[0].to(norms.device)
-            factors = factors_of(norms[:, example]).tolist()
-            for i, gradient in found.items():
-                if factor := factors[row[i]]:
-                    if i not in sums:
-                        sums[i] = torch.zeros_like(gradient)
-                    sums[i].add_(gradient, alpha=factor)
-    by_row = factors_of(norms)
-    dirty = not bool(norms.sum().isfinite())
-    if dirty:
-        _refuse_spread(tape.losses.isfinite(), norms.sum(0).isfinite())
-    return Clipped(summands, {i: by_row[row[i]] for i in summands}, dirty, sums, sorted(slow))
-
-
-def _refuse_spread(sound_losses: Tensor, sound_gradients: Tensor) -> None:
-    """In a product over all pairs of examples, zero times one's NaN reaches every other's rows."""
-    if sound_losses.any() and not sound_losses.all() and not sound_gradients.any():
-        raise RuntimeError(
-            "an example's loss is not finite, and its gradient cannot be kept apart from the "
-            "other examples' gradients. Compute each loss from its own example's rows only."
-        )
+    _collect(tape, uses, receive, retain_graph or bool(whole))
+    starts = {key: term for key, term in unmeasured.items() if isinstance(key, Edge)}
+    replay = Replay(tape, sorted(whole), sorted(behind) if starts else [], starts)
+    for example, found in enumerate(replay.each(retain_graph) if whole or behind else ()):
+        for i in behind & unmeasured.keys():
+            direct = unmeasured[i].examples(example, example + 1).reshape_as(tape.parameters[i])
+            found[i] = found[i] + direct if i in found else direct
+        for i, gradient in found.items():
+            norms[row[i], example] += norms_of(gradient[None])[0].to(norms.device)
+        factors = factors_of(norms[:, example]).tolist()
+        for i, gradient in found.items() if only is None or only[example] else ():
+            if factor := factors[row[i]]:
+                if i not in sums:
+                    sums[i] = torch.zeros_like(gradient)
+                sums[i].add_(gradient, alpha=factor)
+    by_row = factors_of(norms) if only is None else factors_of(norms) * norms.new_tensor(only)
+    dropped = tape.examples - int(norms.sum(0).isfinite().sum())
+    return Clipped(
+        summands, {i: by_row[row[i]] for i in summands}, norms, dropped, sums, sorted(slow)
+    )
 
 
 class _Plan(NamedTuple):
@@ -117,11 +136,11 @@ class _Plan(NamedTuple):
     slow: set[int]  # `whole`, or those that single nodes were replayed for
 
 
-def _plan(tape: Tape, ownership: Ownership) -> _Plan:
+def _plan(tape: Tape, ownership: Ownership, hooked: set[int]) -> _Plan:
     if tape.examples == 1:
         return _Plan({}, set(tape.parameters), set(), set(tape.parameters))
-    shared = tape.weights | ownership.shared.keys()
-    whole = {i for i, parameter in tape.parameters.items() if parameter._backward_hooks}
+    shared = tape.weights | ownership.shared
+    whole = set(hooked)
     if len(tape.nodes) - 1 in shared:
         whole = set(tape.parameters)
     found: list[tuple[int, _Use]] = []
@@ -232,11 +251,3 @@ def _collect(
         arrive(position, [gradient])
     for position in list(uses):  # nodes that no gradient came to
         arrive(position, [None])
-
-
-def _without_autocast(tensors: Mapping[int, Tensor]) -> ExitStack:
-    stack = ExitStack()
-    for device in {tensor.device.type for tensor in tensors.values()}:
-        if torch.is_autocast_enabled(device):
-            stack.enter_context(torch.autocast(device, enabled=False))
-    return stack

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from gradstep.kernels.checks import span
-from gradstep.privacy.tape import Tape
+from gradstep.privacy.per_example.tape import Tape
 
 _ONLY_COMPARE = ("Minimum", "Maximum", "Clamp", "Hardtanh", "Threshold")
-_PRODUCTS = ("Mul", "Mm", "Addmm", "Bmm", "Mv", "Convolution", "NativeLayerNorm", "NativeGroupNorm")
 
 
 @contextmanager
@@ -36,8 +35,8 @@ def zeros_filled(tape: Tape) -> Iterator[bool]:
     """Uneven numbers stand in for trainable factors that are all zero. Says if there are any."""
     with ExitStack() as undo:
         found = False
-        for node, kind in zip(tape.nodes, tape.kinds, strict=True):
-            for _, saved in saved_tensors(node) if kind.startswith(_PRODUCTS) else ():
+        for node in tape.nodes:
+            for _, saved in saved_tensors(node):
                 if saved.requires_grad and not (memory := _memory(saved)).any():
                     undo.callback(memory.copy_, memory.clone())
                     memory.copy_(torch.arange(len(memory), device=memory.device).cos() / 8)
@@ -62,7 +61,8 @@ def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
         x = record.data
         is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
         if is_plain and x.is_floating_point() and x.numel() and not x._is_zerotensor():
-            yield name, x
+            is_python_number = x.dtype is torch.float64 and not (x.dim() or x.requires_grad)
+            yield from [] if is_python_number else [(name, x)]
 
 
 def saved_records(node: Any) -> Iterator[tuple[str, Any]]:

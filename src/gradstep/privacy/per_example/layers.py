@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from gradstep.kernels.element import wide
-from gradstep.privacy.convolution import Geometry, Patches
-from gradstep.privacy.layout import Layout
-from gradstep.privacy.terms import Lookup, Outer, Term
+from gradstep.privacy.per_example.convolution import Geometry, Patches
+from gradstep.privacy.per_example.layout import Layout
+from gradstep.privacy.per_example.terms import Lookup, Outer, Term
 
 Maker = Callable[[Tensor], Term | Tensor]
 
@@ -115,7 +115,9 @@ def embedding(site: Site) -> Maker | None:
 
 def lookup_of(node: Any, shape: tuple[int, ...]) -> Callable[[Tensor, Tensor], Lookup]:
     if node._saved_scale_grad_by_freq:
-        raise RuntimeError("scale_grad_by_freq counts tokens over the batch, so the examples mix")
+        raise RuntimeError(
+            "the examples mix: scale_grad_by_freq counts tokens over the whole batch"
+        )
     padding = node._saved_padding_idx  # -1, for none, comes back unsigned
 
     def lookup(indices: Tensor, values: Tensor) -> Lookup:
@@ -149,6 +151,21 @@ def group_norm(site: Site) -> Maker | None:
         return lambda g: site.summed(g, channels)
     x, mean, rstd = node._saved_input.detach(), node._saved_result1, node._saved_result2
     return lambda g: site.summed(_normalised(x, mean, rstd).mul_(g), channels)
+
+
+@layer_kind("NativeBatchNormBackward0", "CudnnBatchNormBackward0", "MiopenBatchNormBackward0")
+def frozen_batch_norm(site: Site) -> Maker | None:
+    """In eval mode, where it normalises by constants."""
+    node = site.node
+    if node._saved_training or site.index == 0 or site.layout.dim != 0:
+        return None
+    channels = site.shape + (1,) * (len(site.output_shape) - 2)
+    if site.index == 2:
+        return lambda g: site.summed(g, channels)
+    x, mean = node._saved_input.detach(), wide(node._saved_running_mean).view(channels)
+    eps = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
+    rstd = (wide(node._saved_running_var) + eps).rsqrt().view(channels)
+    return lambda g: site.summed((x - mean).mul_(rstd).mul_(g), channels)
 
 
 def _normalised(x: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:

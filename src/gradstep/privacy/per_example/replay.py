@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gradstep.kernels.element import wide
-from gradstep.privacy.stand_ins import finite_saved_tensors
-from gradstep.privacy.tape import Edge, Tape
-from gradstep.privacy.terms import Term
+from gradstep.privacy.per_example.stand_ins import finite_saved_tensors
+from gradstep.privacy.per_example.tape import Edge, Tape
+from gradstep.privacy.per_example.terms import Term
 
 
 class Replay:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradstep.privacy.stand_ins import finite_saved_tensors
-from gradstep.privacy.tape import Edge, Tape
+from gradstep.privacy.per_example.stand_ins import finite_saved_tensors
+from gradstep.privacy.per_example.tape import Edge, Tape
 
 NOBODY, SEVERAL = -1, -2
 

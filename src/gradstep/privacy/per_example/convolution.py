@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradstep.kernels.element import wide
-from gradstep.privacy.terms import (
+from gradstep.privacy.per_example.terms import (
     CACHE,
     Summand,
     Term,
@@ -116,7 +116,7 @@ class Patches(Term):
         return images.as_strided(shape, (*images.stride()[:2], *steps))
 
     def _by_correlating(self, images: Tensor, rows: Tensor, only_squares: bool = False) -> Tensor:
-        from gradstep.privacy.correlation import correlate  # which imports Numba
+        from gradstep.privacy.per_example.correlation import correlate  # which imports Numba
 
         stride, _, dilation, groups = self._geometry
         images, blocks = self._padded(images).contiguous(), len(images) * groups

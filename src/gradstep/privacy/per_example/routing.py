@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, arange
 
-from gradstep.privacy.layout import Layout, fitting, tells_apart
-from gradstep.privacy.probe import NOBODY, SEVERAL
-from gradstep.privacy.tape import COPIES, RESHAPES, Edge, Tape
+from gradstep.privacy.per_example.layout import Layout, fitting, tells_apart
+from gradstep.privacy.per_example.probe import NOBODY, SEVERAL
+from gradstep.privacy.per_example.tape import COPIES, RESHAPES, Edge, Tape
 
 _BY_INDEX = (
     *("Index", "UnsafeIndex", "Gather", "Scatter", "MaskedSelect", "MaskedScatter", "Take", "Put"),

@@ -1,0 +1,42 @@
+"""Finds gradient hooks between a parameter and the examples, which the fast paths would skip."""
+
+from typing import Any
+
+import torch
+
+from gradstep.privacy.per_example.ownership import Ownership
+from gradstep.privacy.per_example.tape import Edge, Tape
+
+
+def hooked_parameters(tape: Tape, ownership: Ownership) -> set[int]:
+    """The parameters whose gradient a hook on a view of them, or on a node, may change."""
+    views = tape.weights | ownership.shared
+    hooked = {position for position in views if _has_tensor_hook(tape, position)}
+    for position in views | ownership.layouts.keys():
+        node = tape.nodes[position]
+        # The fast paths do see what a pre-hook makes of the gradient of a layer's output.
+        if _has_hooks(node.register_hook) or (
+            position in views and _has_hooks(node.register_prehook)
+        ):
+            inputs = (edge.position for edge in tape.inputs[position] if edge)
+            hooked |= views.intersection(inputs) if position not in tape.leaves else set()
+    return set().union(*map(tape.parameters_behind, hooked))
+
+
+def _has_tensor_hook(tape: Tape, position: int) -> bool:
+    """torch does not list these, so we send a gradient through and see if it comes back as is."""
+    if position in tape.leaves:
+        return False  # `clipping` reads a parameter's own hooks at every batch
+    for output, metadata in enumerate(tape.nodes[position]._input_metadata):
+        edge: Any = tape.gradient_edge(Edge(position, output))
+        sent = torch.zeros(metadata.shape, dtype=metadata.dtype, device=metadata.device)
+        (received,) = torch.autograd.grad([edge], [edge], [sent], retain_graph=True)
+        if received.data_ptr() != sent.data_ptr() or sent._version:
+            return True
+    return False
+
+
+def _has_hooks(register: Any) -> bool:
+    """A node keeps all hooks of one kind in the dictionary that a new hook's handle points to."""
+    with register(lambda *gradients: None) as handle:
+        return len(handle.hooks_dict_ref()) > 1
