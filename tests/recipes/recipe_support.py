@@ -18,7 +18,8 @@ QUICK = {
     "sagan": ["--batch-size=8"],
     "glow": [*_SMALL_FLOW, "--conditional"],
     "joint-glow": _SMALL_FLOW,
-    "private": ["--noise=20", "--lot-size=8", "--seed=7"],  # much noise is quick to account for
+    # Much noise is quick to account for.
+    "private": ["--noise=20", "--lot-size=8", f"--seed={2**64 + 7}"],
 }
 DATA = "tiny.npz"
 PIXELS = np.random.RandomState(0).randint(0, 256, (30, 4, 4), np.uint8)

@@ -109,7 +109,7 @@ def test_the_seed_leaves_no_trace(capsys):
     for content in contents("seeded").values():
         assert str(SEED).encode() not in content and SEED.to_bytes(16, "little") not in content
     assert str(SEED) not in repr(PrivateSettings(seed=SEED))
-    assert train("--out=other", "--seed=1") == 0
+    assert train("--out=other", f"--seed={2**64}") == 0
     assert Path("seeded/settings.json").read_text() == Path("other/settings.json").read_text()
     assert "seed" not in json.loads(Path("seeded/settings.json").read_text())
     assert torch.equal(state, torch.get_rng_state())
@@ -121,6 +121,18 @@ def test_a_mistyped_seed_is_not_quoted(capsys, typo):
         train(*typo.format(SEED).split())
     (line,) = capsys.readouterr().err.splitlines()
     assert str(SEED) not in line
+
+
+@pytest.mark.parametrize("seed", [0, 42, 2**64 - 1])
+def test_a_seed_that_could_be_guessed_is_refused_and_not_quoted(capsys, seed):
+    with pytest.raises(SystemExit):
+        train(f"--seed={seed}")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert 'python -c "import secrets; print(secrets.randbits(128))"' in line
+    assert str(seed) not in line
+    assert listing(".") == []
+    with pytest.raises(ValueError, match=r"at least 2\^64"):
+        PrivateSettings(seed=seed)
 
 
 @pytest.mark.filterwarnings("error:.*no fast path")

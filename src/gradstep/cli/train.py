@@ -49,7 +49,10 @@ def run(options: Namespace) -> None:
         raise ArgumentTypeError("--data-b needs --data, the folder of its partners")
     if "weight_y" in given and "conditional" not in given:
         raise ArgumentTypeError("--weight-y needs --conditional")
-    settings = kind(**given)
+    try:
+        settings = kind(**given)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
     if isinstance(settings, GenerativeSettings) and settings.seed >= values.TORCH_SEEDS:
         raise ArgumentTypeError(f"argument --seed: {kind.recipe} takes one from 0 to 2^32 - 1")
 
@@ -118,7 +121,7 @@ def _add_shared(parser: ArgumentParser) -> None:
         type=values.seed,
         metavar="N",
         help=f"of the weights, batches and noise {_default('seed', 'none')}. A private run's "
-        "makes its lots and noise repeat, is never saved, and must be as hard to guess as a key",
+        "makes its lots and noise repeat, is never saved, and must be a random number from 2^64 up",
     )
     add(
         "--summaries",

@@ -111,6 +111,14 @@ class PrivateSettings(Settings):
     clip: float = 0.1
     lr: float | None = None
 
+    def __post_init__(self) -> None:
+        if self.seed is not None and self.seed < 2**64:
+            raise ValueError(
+                "a private run's --seed must be at least 2^64, because whoever guesses it can "
+                "subtract the noise. Leave it out, or make one with: "
+                'python -c "import secrets; print(secrets.randbits(128))"'
+            )
+
 
 RECIPES: dict[str, type[Settings]] = {
     kind.recipe: kind

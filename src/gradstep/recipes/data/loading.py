@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gradstep.recipes.data import folders, idx, npz
+from gradstep.recipes.data import classes, folders, idx, npz
 from gradstep.recipes.data.images import Images
 from gradstep.recipes.data.sources import Arrays, Source, Split
 
@@ -24,8 +24,8 @@ def load_with_held_out(
     Otherwise one training image in colour, or with a label of its own, would show in the model.
     """
     source, test_set = _find(path)
-    train, test = hold_out(source, test_set())
-    shape, classes = test.shape(size), np.unique(test.labels)
+    train, test = hold_out(source, own_test_set := test_set())
+    shape, labels = test.shape(size), np.unique(test.labels)
     if isinstance(train, Arrays) and train.shape(size) != shape:
         theirs, ours = ("x".join(map(str, x.items.shape[1:])) for x in (test, train))
         raise ValueError(
@@ -33,8 +33,13 @@ def load_with_held_out(
         )
     if all_classes:
         channels, height, width = map(max, shape, train.shape(size))
-        shape, classes = (channels, height, width), np.union1d(classes, train.labels)
-    return train.read(shape, classes), test.read(shape, classes)
+        shape, labels = (channels, height, width), np.union1d(labels, train.labels)
+    else:
+        names = [str(label) for label in labels]
+        train = classes.match(train, names)
+        if len(names) > 1:  # a test set without labels has no classes to compare
+            classes.check(train, names, own_test_set is not None)
+    return train.read(shape, labels), test.read(shape, labels)
 
 
 def hold_out(train: Source, test: Source | None) -> tuple[Source, Source]:

@@ -39,10 +39,10 @@ class Source(ABC):
         return own if size is None else (own[0], size, size)
 
     def read(self, shape: Shape, classes: NDArray[Any]) -> Images:
-        """`classes` is sorted. An image of any other class gets the label -1."""
-        labels = np.where(np.isin(self.labels, classes), np.searchsorted(classes, self.labels), -1)
-        pixels = torch.from_numpy(self.pixels(shape))
-        return Images(pixels, torch.from_numpy(labels), [str(name) for name in classes])
+        """Labels are compared as text. An image of none of the `classes` gets the label -1."""
+        numbers = {str(name): number for number, name in enumerate(classes)}
+        labels = torch.tensor([numbers.get(str(label), -1) for label in self.labels])
+        return Images(torch.from_numpy(self.pixels(shape)), labels, list(numbers))
 
     def pixels(self, shape: Shape) -> NDArray[np.uint8]:
         if len(self) * math.prod(shape) > MAX_BYTES:

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 import gradstep as gs
 from gradstep.recipes import data, filenames, pictures, private
+from gradstep.recipes.data.classes import listed
 from gradstep.recipes.pictures import Row
 from gradstep.recipes.private_plan import Plan, make_plan
 from gradstep.recipes.rounding import round_up
@@ -94,7 +95,8 @@ class PrivateTask(Task[PrivateSettings, nn.Module]):
             f"{plan.steps} steps, lot size {plan.lot_size}, clip {plan.clip}, lr {plan.lr}, noise "
             f"{round_up(plan.noise)}: epsilon {round_up(self._total)} at delta {plan.delta}\n"
             f"Accuracy is measured on {len(self.held_out):,} held-out images, "
-            "which are not protected, and alone decide the classes"
+            "which are not protected, and alone decide the classes\n"
+            f"Classes: {listed(self.layout.names)}. A training image of any other is left out"
         )
 
     def status(self, history: History) -> str:
