@@ -23,9 +23,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.svm import SVC
 from torch import Tensor
 
-from gradstep import cli
 from gradstep.privacy.lots import Lot
-from gradstep.recipes import tasks
+from gradstep.recipes import cli, tasks
 from gradstep.recipes.run import sampling
 from gradstep.recipes.run.loop import Run
 from gradstep.recipes.settings import RECIPES, Request

@@ -20,7 +20,7 @@ sys.modules.update(dict.fromkeys(absent.split()))
 sys.stderr = sys.stdout
 
 import torch, gradstep as gs
-from gradstep.cli import main
+from gradstep.recipes.cli import main
 
 assert "numba" not in sys.modules  # it would be most of the import's time
 model = torch.nn.Linear(2, 1).half()
@@ -84,7 +84,7 @@ def test_the_wheel_ships_the_code_its_types_the_licence_and_the_command(used_che
     assert package == code | {"gradstep/py.typed"}
     assert b"License-Expression: MIT" in notes["METADATA"]
     assert notes["licenses/LICENSE"].startswith(b"MIT License")
-    assert b"gradstep = gradstep.cli:main" in notes["entry_points.txt"]
+    assert b"gradstep = gradstep.recipes.cli:main" in notes["entry_points.txt"]
 
 
 def test_the_sdist_ships_no_junk(used_checkout):

@@ -1,5 +1,5 @@
 """`python -m gradstep`."""
 
-from gradstep.cli import main
+from gradstep.recipes.cli import main
 
 raise SystemExit(main())

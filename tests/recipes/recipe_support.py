@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gradstep.cli import main
 from gradstep.recipes import tasks
+from gradstep.recipes.cli import main
 
 _SMALL_FLOW = ["--batch-size=8", "--depth=1", "--width=4"]
 QUICK = {

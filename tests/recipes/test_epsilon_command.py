@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from gradstep.cli import main
 from gradstep.privacy import epsilon_for_noise
+from gradstep.recipes.cli import main
 from gradstep.recipes.rounding import round_up
 
 
@@ -62,7 +62,7 @@ def test_it_needs_the_privacy_extra_and_no_other():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["matplotlib", "PIL", "sklearn", "tqdm", "dp_accounting"]))
-from gradstep.cli import main
+from gradstep.recipes.cli import main
 command = "epsilon --noise=10 --rate=1 --steps=1".split()
 assert main(command) == 1
 del sys.modules["dp_accounting"]

@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 from recipe_support import DATA, ctrl_c, listing, pixels
 
-from gradstep.cli import main
 from gradstep.recipes import acgan, pictures
+from gradstep.recipes.cli import main
 
 RESULTS = ["checkpoint.pt", "losses.png", "results.json", "samples.png", "settings.json"]
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from gradstep.cli import main
 from gradstep.recipes import data
+from gradstep.recipes.cli import main
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 5, 7), dtype=np.uint8)
 LABELS = np.array([0, 1, 2, 2, 1, 0], dtype=np.uint8)

@@ -16,8 +16,8 @@ from test_recipe_data import idx
 from tqdm import tqdm
 
 import gradstep as gs
-from gradstep.cli import main
 from gradstep.recipes import data, pictures, private
+from gradstep.recipes.cli import main
 from gradstep.recipes.private_plan import make_plan
 from gradstep.recipes.settings import PrivateSettings
 

@@ -30,8 +30,8 @@ from recipe_support import (
     write_data,
 )
 
-from gradstep.cli import main
 from gradstep.recipes import glow
+from gradstep.recipes.cli import main
 from gradstep.recipes.run import interrupts, sampling
 from gradstep.recipes.settings import Request
 
@@ -89,7 +89,7 @@ def test_sigterm_saves_too_and_only_a_later_signal_does_not_wait(monkeypatch):
 def test_sigkill_in_mid_save():
     script = """
 import os, signal, sys
-from gradstep.cli import main
+from gradstep.recipes.cli import main
 from gradstep.recipes.run.checkpoint import Checkpoint
 
 def die(descriptor):

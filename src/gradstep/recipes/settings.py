@@ -1,14 +1,23 @@
-"""What a run is asked to do. Apart from the recipes, so that `--help` need not load one."""
+"""Every command's options, apart from the recipes so that `--help` need not import one.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+The order of a recipe's fields is that of its settings.json.
+"""
+
+# `option` returns a `dataclasses.field`.
+# ruff: noqa: RUF009
+
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-LossScale = Literal["auto", "dynamic"] | float | None
+from gradstep.recipes import options
+from gradstep.recipes.options import LossScale, between, not_negative, option, path, positive
+
 Precision = Literal["fp16", "bf16", "fp32"]
 
 DEFAULT_EPSILON = 3.0
+_NOISE = "the noise's deviation, in units of the clip"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,33 +29,64 @@ class Settings:
     free: ClassVar[frozenset[str]] = frozenset(
         {"data", "data_b", "device", "save_every", "steps", "summaries"}
     )
-    secret: ClassVar[frozenset[str]] = frozenset()
 
-    data: Path | None = None
-    size: int | None = None
-    precision: Precision = "fp32"
-    device: str = "cpu"
-    summaries: int | None = None  # steps between them
-    save_every: float = 60  # seconds
+    data: Path | None = option(
+        None,
+        path,
+        "a folder of images or of IDX files, an IDX images file, or an .npz",
+        unset="scikit-learn's 8x8 digits",
+    )
+    size: int | None = option(
+        None,
+        between(1, 256),
+        "scale and crop the images to this side",
+        unset="files up to 32, arrays as stored",
+    )
+    precision: Precision = option("fp32", None, "type of the weights, activations and gradients")
+    device: str = option("cpu", str, "such as cuda")
+    summaries: int | None = option(
+        None,
+        options.count,
+        "write TensorBoard summaries, every N steps or every %(const)s",
+        nargs="?",
+        const=100,
+        metavar="N",
+    )
+    save_every: float = option(60, not_negative, "between checkpoints", metavar="SECONDS")
 
     def written(self) -> dict[str, Any]:
-        """As plain values, and without what is secret."""
-        values = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in self.secret}
+        """As plain values, and without the secret ones, which `repr` hides too."""
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
         return {k: str(v.resolve()) if isinstance(v, Path) else v for k, v in values.items()}
 
     @classmethod
     def read(cls, written: Mapping[str, Any]) -> Self:
         """Enough of them to build the model again, which takes no data."""
-        names = {f.name for f in fields(cls)} - cls.secret - cls.free
+        names = {f.name for f in fields(cls) if f.repr} - cls.free
         return cls(**{name: written[name] for name in names})
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerativeSettings(Settings):
-    steps: int = 1500
-    seed: int = 0
-    batch_size: int = 64  # for each process
-    loss_scale: LossScale = "auto"
+    steps: int = option(1500, options.count, "in all", unset="40 epochs")
+    seed: int = option(
+        0,
+        options.unquoted_number,
+        "of the weights, batches and noise. A private run's makes its lots and noise repeat, is "
+        "never saved, and must be a random number from 2^64 up",
+        unset="none",
+    )
+    batch_size: int = option(64, between(2, 65_536), "images a step, for each process")
+    loss_scale: LossScale = option(
+        "auto",
+        options.scale,
+        "auto is dynamic in fp16 and none otherwise",
+        metavar="{auto,dynamic,none,NUMBER}",
+    )
+
+    def __post_init__(self) -> None:
+        if self.seed >= 2**32:  # torch's CPU generator keeps 32 bits, so it would repeat another
+            raise ValueError(f"argument --seed: {self.recipe} takes one from 0 to 2^32 - 1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +101,9 @@ class SAGANSettings(GenerativeSettings):
     recipe = "sagan"
 
     steps: int = 3000
-    updates: Literal["alternating", "simultaneous"] = "alternating"
+    updates: Literal["alternating", "simultaneous"] = option(
+        "alternating", None, "step the players in turn, or from one forward pass"
+    )
 
     @property
     def simultaneous(self) -> bool:
@@ -72,14 +114,16 @@ class SAGANSettings(GenerativeSettings):
 class GlowSettings(GenerativeSettings):
     recipe = "glow"
 
-    optimizer: str = "adamax"
-    lr: float = 1e-3
-    polyak_epochs: float = 1
-    depth: int = 8
-    width: int = 64
-    bits: int = 8
-    conditional: bool = False
-    weight_y: float = 0.01
+    optimizer: Literal["adamax", "adam", "adam2", "adam2_old"] = option(
+        "adamax", None, "Glow's rule of that name"
+    )
+    lr: float = option(1e-3, positive, "learning rate", unset="as high as the noise allows")
+    polyak_epochs: float = option(1, positive, "that the average and the second moment remember")
+    depth: int = option(8, between(1, 256), "steps of flow in each level")
+    width: int = option(64, between(1, 4096), "channels of the coupling networks")
+    bits: int = option(8, between(1, 8), "of each pixel that are modelled")
+    conditional: bool = option(False, None, "condition on the class, and learn to name it")
+    weight_y: float = option(0.01, not_negative, "of the class's loss")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,10 +131,15 @@ class JointGlowSettings(GlowSettings):
     recipe = "joint-glow"
 
     depth: int = 4
-    data_b: Path | None = None
-    separate: bool = False
-    code_loss_scale: float = 1
-    mle_loss_scale: float = 1
+    data_b: Path | None = option(
+        None,
+        path,
+        "the folder of the partners of the images in --data, under the same names",
+        unset="the folders A and B in --data, or else each image's edge map",
+    )
+    separate: bool = option(False, None, "train without the code loss", one_of="code")
+    code_loss_scale: float = option(1, positive, "weight of the code loss", one_of="code")
+    mle_loss_scale: float = option(1, positive, "weight of each flow's likelihood")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,15 +149,24 @@ class PrivateSettings(Settings):
     recipe = "private"
     # The noise was chosen for the steps, and only its path tells which training set this is.
     free = Settings.free - {"steps", "data"}
-    secret = frozenset({"seed"})
 
     steps: int | None = None
-    seed: int | None = field(default=None, repr=False)
-    epsilon: float | None = None
-    noise: float | None = None
-    delta: float | None = None
-    lot_size: int | None = None
-    clip: float = 0.1
+    seed: int | None = field(default=None, repr=False)  # so it is never written
+    epsilon: float | None = option(
+        None,
+        positive,
+        "the privacy budget",
+        unset=f"{DEFAULT_EPSILON:g}",
+        one_of="dp",
+    )
+    noise: float | None = option(None, positive, _NOISE, one_of="dp")
+    delta: float | None = option(
+        None, options.below_one, "of the guarantee", unset="1e-5, and less from 100,000 images on"
+    )
+    lot_size: int | None = option(
+        None, options.count, "images expected in a lot", unset="a quarter of them, up to 2048"
+    )
+    clip: float = option(0.1, positive, "bound on the norm of one image's gradient")
     lr: float | None = None
 
     def __post_init__(self) -> None:
@@ -127,10 +185,56 @@ RECIPES: dict[str, type[Settings]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """Training on a parameter server. A run does not record these."""
+
+    workers: int | None = option(None, between(1, 4096), "train on so many workers, through Ray")
+    aggregate: int | None = option(
+        None, between(1, 4096), "gradients in an update", unset="--workers", one_of="mode"
+    )
+    asynchronous: bool = option(False, None, "apply each gradient at once", one_of="mode")
+    servers: int = option(1, between(1, 4096), "that share the weights")
+    address: str | None = option(
+        None,
+        str,
+        "the Ray cluster to join",
+        unset="start one on this machine, and stop it again",
+        metavar="HOST:PORT",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     """What `gradstep sample` is asked to draw. What is left empty is the recipe's own choice."""
 
-    images: tuple[Path, ...] = ()
-    classes: tuple[str, ...] = ()
-    count: int | None = None
-    temperature: float | None = None
+    images: Sequence[Path] = ()
+    classes: Sequence[str] = option(
+        (), options.name, "to draw", unset="the first 40", nargs="+", metavar="NAME"
+    )
+    count: int | None = option(
+        None, between(1, 1024), "images of each class", unset="16, or 96 from a run without classes"
+    )
+    temperature: float | None = option(
+        None, not_negative, "deviation of a flow's latents", unset="0.7 for glow, 0 for joint-glow"
+    )
+    seed: int = option(0, options.unquoted_number, "of the noise")
+    device: str = option("cpu", str, "such as cuda")
+
+    def __post_init__(self) -> None:
+        if self.seed >= 2**32:
+            raise ValueError("argument --seed: it must be from 0 to 2^32 - 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpsilonSettings:
+    """What `gradstep epsilon` converts."""
+
+    steps: int = option(MISSING, options.count, "lots drawn")
+    noise: float | None = option(None, positive, _NOISE, one_of="dp")
+    epsilon: float | None = option(None, positive, "the budget to find the noise for", one_of="dp")
+    examples: int | None = option(None, between(1, 10**15), "in the data set")
+    lot_size: float | None = option(None, positive, "examples expected in a lot")
+    rate: float | None = option(
+        None, options.up_to_one, "an example's chance to be in a lot, in place of those two"
+    )
+    delta: float = option(1e-5, options.below_one, "keep it below 1 / examples")

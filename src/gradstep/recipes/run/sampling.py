@@ -11,16 +11,14 @@ from gradstep.recipes.run.checkpoint import Checkpoint
 from gradstep.recipes.settings import RECIPES, Request
 
 
-def sample(
-    run: Path, request: Request, out: Path | None = None, seed: int = 0, device: str = "cpu"
-) -> Path:
+def sample(run: Path, request: Request, out: Path | None = None) -> Path:
     """Writes a grid to `out`, or else to the next of samples-1.png, ... in the run's folder."""
     if out and out.suffix.lower() != ".png":
         raise ValueError(f"{out} must end in .png")
     if out and out.exists():
         raise ValueError(f"{out} exists already: choose another --out")
     saved = read(run)
-    rows = draw(saved, request, seed, device)
+    rows = draw(saved, request)
     out = out or filenames.numbered(run, "samples", ".png")[1]
     out.parent.mkdir(parents=True, exist_ok=True)
     atomic.write(out, pictures.grid(rows))
@@ -35,15 +33,15 @@ def read(run: Path) -> Checkpoint:
 
 
 @torch.no_grad()
-def draw(
-    saved: Checkpoint, request: Request, seed: int = 0, device: str = "cpu"
-) -> list[pictures.Row]:
+def draw(saved: Checkpoint, request: Request) -> list[pictures.Row]:
     """From the Polyak average, where the recipe keeps one."""
     recipe = saved.settings["recipe"]
     task = tasks.for_recipe(recipe)
     channels, height, width = saved.shape
     layout = Layout((channels, height, width), saved.classes)
-    model = task.make_model(RECIPES[recipe].read(saved.settings), layout, tasks.open_device(device))
+    model = task.make_model(
+        RECIPES[recipe].read(saved.settings), layout, tasks.open_device(request.device)
+    )
     model.load_state_dict(saved.average or saved.model)
-    torch.manual_seed(seed)
+    torch.manual_seed(request.seed)
     return task.sample(model.eval(), layout, request)
