@@ -24,10 +24,10 @@ from sklearn.svm import SVC
 from torch import Tensor
 
 from gradstep.privacy.lots import Lot
-from gradstep.recipes import cli, tasks
-from gradstep.recipes.run import sampling
-from gradstep.recipes.run.loop import Run
+from gradstep.recipes import cli
 from gradstep.recipes.settings import RECIPES, Request
+from gradstep.recipes.trainer import sampling
+from gradstep.recipes.trainer.loop import TASKS, Trainer
 
 PER_CLASS = 200
 JUDGE_IMAGES = 10_000  # fitting an SVC takes more than quadratic time
@@ -39,7 +39,7 @@ class Profile:
 
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
-        self.runs: list[Run] = []
+        self.runs: list[Trainer] = []
         self._phases, self._since = ["set-up"], 0.0
 
     def watch(self, owner: Any, name: str, phase: str) -> None:
@@ -49,7 +49,7 @@ class Profile:
         def watched(*args: Any) -> Any:
             self._charge()
             self._phases.append(phase)
-            if isinstance(args[0], Run):
+            if isinstance(args[0], Trainer):
                 self.runs = [args[0]]
             try:
                 return method(*args)
@@ -72,14 +72,14 @@ class Profile:
         self.seconds[self._phases[-1]] += self._since - before
 
 
-def train_and_profile(arguments: list[str]) -> Run:
-    profile, task = Profile(), tasks.for_recipe(arguments[0])
+def train_and_profile(arguments: list[str]) -> Trainer:
+    profile, task = Profile(), TASKS[arguments[0]]
     for phase, methods in {
         "training": [(task, "step")],
         "evaluating": [(task, "evaluate")],
-        "reading": [(task, "read_data"), (task, "written"), (task, "batch"), (Lot, "_fetch")],
-        "logging": [(Run, "iterate"), (Run, "finish"), (Run, "_draw")],
-        "saving": [(Run, "_save")],
+        "reading": [(task, "read_data"), (task, "batch"), (Lot, "_fetch")],
+        "logging": [(Trainer, "iterate"), (Trainer, "finish"), (Trainer, "_draw")],
+        "saving": [(Trainer, "_save")],
     }.items():
         for owner, name in methods:
             profile.watch(owner, name, phase)
@@ -99,7 +99,7 @@ def spread(classes: Iterable[Tensor]) -> float:
     return torch.stack([torch.pdist(x[:PER_CLASS]).mean() for x in classes]).mean().item()
 
 
-def judge_samples(run: Run) -> None:
+def judge_samples(run: Trainer) -> None:
     images = run.task.images
     real, labels = images.pixels[:JUDGE_IMAGES].flatten(1) / 255, images.labels[:JUDGE_IMAGES]
     seen, unseen, seen_labels, unseen_labels = train_test_split(
@@ -119,8 +119,8 @@ def judge_samples(run: Run) -> None:
 
 
 def print_baseline(task: Any) -> None:
-    mean = task.partners.pixels.float().mean(0)
-    error = ((task.held_out_partners.pixels - mean) / 255).square().mean()
+    mean = task.pairs.b.pixels.float().mean(0)
+    error = ((task.held_out.b.pixels - mean) / 255).square().mean()
     print(f"The baseline's translation error is {error:.4f}")
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gradstep.recipes import tasks
 from gradstep.recipes.cli import main
+from gradstep.recipes.trainer.loop import TASKS
 
 _SMALL_FLOW = ["--batch-size=8", "--depth=1", "--width=4"]
 QUICK = {
@@ -41,7 +41,7 @@ def train(recipe, *options):
 
 @contextmanager
 def before_step(recipe, number, action):
-    kind = tasks.for_recipe(recipe)
+    kind = TASKS[recipe]
     real_step = kind.step
 
     def step(task, taken):

@@ -10,9 +10,9 @@ from torch import nn
 
 import gradstep as gs
 from gradstep.recipes import acgan, layers
-from gradstep.recipes.run import sampling
-from gradstep.recipes.run.loop import train
 from gradstep.recipes.settings import ACGANSettings, Request
+from gradstep.recipes.trainer import sampling
+from gradstep.recipes.trainer.loop import train
 
 
 def weight_shapes(module):

@@ -14,8 +14,9 @@ import torch
 from PIL import Image
 from recipe_support import DATA, ctrl_c, listing, pixels
 
-from gradstep.recipes import acgan, pictures
+from gradstep.recipes import acgan
 from gradstep.recipes.cli import main
+from gradstep.recipes.trainer import pictures
 
 RESULTS = ["checkpoint.pt", "losses.png", "results.json", "samples.png", "settings.json"]
 

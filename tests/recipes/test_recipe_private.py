@@ -16,10 +16,11 @@ from test_recipe_data import idx
 from tqdm import tqdm
 
 import gradstep as gs
-from gradstep.recipes import data, pictures, private
+from gradstep.recipes import data, private
 from gradstep.recipes.cli import main
-from gradstep.recipes.private_plan import make_plan
 from gradstep.recipes.settings import PrivateSettings
+from gradstep.recipes.trainer import pictures
+from gradstep.recipes.trainer.private_plan import make_plan
 
 SEED = 271828182845904523536028747135266249775
 RESULTS = ["accuracy.png", "checkpoint.pt", "results.json", "settings.json"]

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from recipe_support import QUICK, assert_same_run, before_step, ctrl_c, saved, train, write_data
 
 from gradstep.recipes import data, glow
-from gradstep.recipes.run import atomic
-from gradstep.recipes.run.loop import Run
+from gradstep.recipes.trainer import atomic
+from gradstep.recipes.trainer.loop import Trainer
 
 
 def attempt(*command):
@@ -34,7 +34,7 @@ def attempt(*command):
 
 def on_each_rank(folder):
     os.chdir(folder)
-    rank, found, real_iterate = dist.get_rank(), {}, Run.iterate
+    rank, found, real_iterate = dist.get_rank(), {}, Trainer.iterate
 
     def iterate(run):
         real_iterate(run)
@@ -42,7 +42,7 @@ def on_each_rank(folder):
         found[run.task.settings.recipe, "noise"] = torch.rand(4)
 
     for recipe in QUICK:
-        with mock.patch.object(Run, "iterate", iterate):
+        with mock.patch.object(Trainer, "iterate", iterate):
             found[recipe, "whole"] = attempt(recipe, f"--out={recipe}-whole")
         with before_step(recipe, 1, ctrl_c if rank == 1 else lambda: None):
             found[recipe, "cut"] = attempt(recipe, f"--out={recipe}")

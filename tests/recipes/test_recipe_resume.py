@@ -32,8 +32,8 @@ from recipe_support import (
 
 from gradstep.recipes import glow
 from gradstep.recipes.cli import main
-from gradstep.recipes.run import interrupts, sampling
 from gradstep.recipes.settings import Request
+from gradstep.recipes.trainer import interrupts, sampling
 
 FORMAT_1 = Path(__file__).with_name("run-format-1.pt")
 
@@ -90,7 +90,7 @@ def test_sigkill_in_mid_save():
     script = """
 import os, signal, sys
 from gradstep.recipes.cli import main
-from gradstep.recipes.run.checkpoint import Checkpoint
+from gradstep.recipes.trainer.checkpoint import Checkpoint
 
 def die(descriptor):
     os.ftruncate(descriptor, 1000)

@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from recipe_support import DATA, PIXELS, QUICK, before_step, ctrl_c, pixels, train, write_data
 
-from gradstep.recipes import data, glow, joint_glow, pictures
+from gradstep.recipes import data, glow, joint_glow
 from gradstep.recipes.cli import main
-from gradstep.recipes.run import sampling
 from gradstep.recipes.settings import Request
+from gradstep.recipes.trainer import pictures, sampling
 
 
 @pytest.fixture(scope="module")

@@ -68,9 +68,9 @@ def train(recipe: str, out: Path | None, **given: Any) -> None:
     settings = _checked(RECIPES[recipe], given)
 
     _require(privacy=recipe == "private", tensorboard=settings.summaries, ray=cluster)
-    from gradstep.recipes.run import loop, workers
+    from gradstep.recipes.trainer import loop, parameter_server
 
-    with workers.hire(**cluster) if cluster else nullcontext() as group:
+    with parameter_server.launch(**cluster) if cluster else nullcontext() as group:
         loop.train(settings, out, group)
 
 
@@ -78,7 +78,7 @@ def sample(run: Path, out: Path | None, **given: Any) -> None:
     """Draw a grid of images from a run's last checkpoint, or translate yours with joint-glow."""
     request = _checked(Request, given)
     _require()
-    from gradstep.recipes.run import sampling
+    from gradstep.recipes.trainer import sampling
 
     sampling.sample(run, request, out)
 

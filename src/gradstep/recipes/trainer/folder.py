@@ -10,8 +10,9 @@ from typing import Any
 import filelock
 
 from gradstep.recipes import filenames
-from gradstep.recipes.run import atomic
-from gradstep.recipes.run.checkpoint import Checkpoint
+from gradstep.recipes.options import flag
+from gradstep.recipes.trainer import atomic
+from gradstep.recipes.trainer.checkpoint import Checkpoint
 
 RUNS = Path("runs")
 
@@ -92,7 +93,7 @@ def _conflict(saved: Checkpoint, settings: Mapping[str, Any], free: Collection[s
             continue
         if name == "fingerprint":
             return "was trained on other images"
-        phrase = _FACTS.get(name, f"--{name.replace('_', '-')} {{}}")
+        phrase = _FACTS.get(name, flag(name) + " {}")
         theirs, ours = ("unset" if value is None else value for value in (theirs, ours))
         return f"has {phrase.format(theirs)}, not {ours}"
     if saved.history.step > settings["steps"]:

@@ -1,4 +1,4 @@
-"""A team on a parameter server. This process is its first worker, and the others are Ray tasks."""
+"""A process group on a parameter server. This process is worker 0, and the others are Ray tasks."""
 
 import copy
 import itertools
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 import gradstep as gs
-from gradstep.recipes.run.team import Team
-from gradstep.recipes.tasks import Task, open_device
+from gradstep.recipes.trainer.process_group import ProcessGroup
+from gradstep.recipes.trainer.task import DTYPES, Task, open_device
 
 
 @contextmanager
-def hire(workers: int, address: str | None = None, **options: Any) -> Iterator[Team]:
+def launch(workers: int, address: str | None = None, **options: Any) -> Iterator[ProcessGroup]:
     """On the cluster at `address`, or else on a local Ray. `options` are the servers'."""
     servers = gs.ParameterServer(f"recipe-{secrets.token_hex(4)}", workers, **options)
     with ExitStack() as stack:
@@ -30,65 +30,67 @@ def hire(workers: int, address: str | None = None, **options: Any) -> Iterator[T
             ray = import_module("ray")
             stack.enter_context(ray.init(address=address, logging_level="error"))
         stack.callback(servers.shutdown)
-        team = _Leader(servers, ray, threads)
-        stack.callback(team.dismiss)
-        yield team
+        group = _Chief(servers, ray, threads)
+        stack.callback(group.stop_workers)
+        yield group
 
 
-class _Worker(Team):
-    may_resize = True
+class _Worker(ProcessGroup):
+    is_elastic = True
 
     def __init__(self, servers: gs.ParameterServer, rank: int) -> None:
         self.replicas, self.rank, self.size = servers, rank, servers.workers
-        self._turns: Iterator[int] | None = None
+        self._batches: Iterator[int] | None = None
 
     @property
     def batches_per_update(self) -> int:
         return int(self.replicas.aggregate)
 
-    def turn(self, step: int) -> int:
-        """A worker may take several turns in a step, or miss steps. None repeats a batch."""
-        if self._turns is None:
-            self._turns = itertools.count(step * math.ceil(self.batches_per_update / self.size))
-        return next(self._turns)
+    def next_batch(self, step: int) -> int:
+        """A worker may send several batches in a step, or miss steps. None repeats a batch."""
+        if self._batches is None:
+            self._batches = itertools.count(step * math.ceil(self.batches_per_update / self.size))
+        return next(self._batches)
 
-    def steps_taken(self, task: Task[Any, Any], before: int) -> int:
+    def steps_taken(self, task: Task, before: int) -> int:
         reports = [optimizer.report for optimizer in task.optimizers.values()]
         return min(task.steps, *(report.updates + report.skips for report in reports))
 
 
-class _Leader(_Worker):
+class _Chief(_Worker):
     def __init__(self, servers: gs.ParameterServer, ray: Any, threads: int | None) -> None:
         super().__init__(servers, 0)
         self._ray, self._threads = ray, threads
         self._others: list[Any] = []
 
-    def summon(self, task: Task[Any, Any], step: int) -> None:
+    def launch_workers(self, task: Task, step: int) -> None:
         """The others get the data from here, and their weights from the servers."""
         bare = copy.copy(task)
-        del bare.model, bare.optimizers, bare.team
+        del bare.model, bare.optimizers, bare.group
         # Ray starts a task that was killed again, and that is then a replacement.
         work = self._ray.remote(num_gpus=int(task.device.type == "cuda"), max_retries=-1)(_work)
         arguments = self._ray.put(bare), self.replicas, step, self._threads
         self._others = [work.remote(rank, *arguments) for rank in range(1, self.size)]
 
-    def steps_taken(self, task: Task[Any, Any], before: int) -> int:
+    def steps_taken(self, task: Task, before: int) -> int:
         self._ray.get(self._ray.wait(self._others, timeout=0)[0])  # one that has ended has failed
         return super().steps_taken(task, before)
 
-    def dismiss(self) -> None:
+    def stop_workers(self) -> None:
         while self._others:
             self._ray.cancel(self._others.pop(), force=True)
 
 
 def _work(
-    rank: int, task: Task[Any, Any], servers: gs.ParameterServer, step: int, threads: int | None
+    rank: int, task: Task, servers: gs.ParameterServer, step: int, threads: int | None
 ) -> None:
-    """It never stops by itself: the leader may still need its gradients for the last step."""
+    """It never stops by itself: rank zero may still need its gradients for the last step."""
     torch.set_num_threads(threads or torch.get_num_threads())
-    task.team, task.device = _Worker(servers, rank), open_device(task.device.type)
-    task.model = task.make_model(task.settings, task.layout, task.device)
-    task.optimizers = task.make_optimizers(servers, None)
-    step = task.team.steps_taken(task, step)
+    task.group, task.device = _Worker(servers, rank), open_device(task.device.type)
+    task.model = task.build(task.settings, task.layout)
+    task.model.to(task.device, DTYPES[task.settings.precision])
+    task.optimizers = task.make_optimizers(replicas=servers)
+    step = task.group.steps_taken(task, step)
     while True:
-        task.take_turn(step)
+        task.reseed(number := task.group.next_batch(step))
+        task.step(number)

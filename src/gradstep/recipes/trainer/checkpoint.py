@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradstep.recipes.run import atomic
+from gradstep.recipes.trainer import atomic
 
 FORMAT = 1
 

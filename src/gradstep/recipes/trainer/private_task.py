@@ -9,53 +9,52 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import gradstep as gs
-from gradstep.recipes import data, filenames, pictures, private
+from gradstep.recipes import data, filenames, private
 from gradstep.recipes.data.classes import listed
-from gradstep.recipes.pictures import Row
-from gradstep.recipes.private_plan import Plan, make_plan
 from gradstep.recipes.rounding import round_up
-from gradstep.recipes.run.checkpoint import Figures, History
-from gradstep.recipes.run.team import Team
 from gradstep.recipes.settings import PrivateSettings, Request
-from gradstep.recipes.tasks.task import Task
+from gradstep.recipes.trainer import pictures
+from gradstep.recipes.trainer.checkpoint import Figures, History
+from gradstep.recipes.trainer.private_plan import Plan, make_plan
+from gradstep.recipes.trainer.process_group import ProcessGroup
+from gradstep.recipes.trainer.task import Task
 
 _epsilon_after = cache(Plan.epsilon_after)
 
 
-class PrivateTask(Task[PrivateSettings, nn.Module]):
+class PrivateTask(Task):
+    settings: PrivateSettings
     seed = 0  # not the secret one: the first weights would give away its 32 bits to a search
 
-    def __init__(self, settings: PrivateSettings, team: Team) -> None:
-        super().__init__(settings, team)
+    def __init__(self, settings: PrivateSettings, group: ProcessGroup) -> None:
+        super().__init__(settings, group)
         plan = self.plan = make_plan(settings, len(self.images))
         self.steps, self.stops = plan.steps, plan.stops()
         budget = None if plan.epsilon is None else (plan.epsilon, plan.delta)
         self.privacy = gs.Privacy(
             plan.examples, plan.lot_size, plan.clip, plan.noise, seed=settings.seed, budget=budget
         )
+        self.record |= asdict(plan)
         self._total = _epsilon_after(plan, plan.steps)
 
-    def read_data(self) -> data.Images:
+    def read_data(self) -> tuple[data.Images, str]:
         images, self.held_out = data.load_with_held_out(self.settings.data, self.settings.size)
         if len(self.held_out.names) < 2:
             raise ValueError(
                 "the held-out images decide the classes, and they are all of one. Give the test "
                 "set labels, as a subfolder for each class."
             )
-        return images
+        # A digest of the training images would confirm a guess at one of them.
+        return images, data.fingerprint(self.held_out)
 
     @staticmethod
     def build(settings: PrivateSettings, layout: data.Layout) -> nn.Module:
         return private.make_model(layout.shape, len(layout.names))
 
-    def make_optimizers(
-        self, replicas: Any, summaries: gs.TensorBoard | None
-    ) -> dict[str, gs.Optimizer]:
+    def make_optimizers(self, **options: Any) -> dict[str, gs.Optimizer]:
         """Without summaries, which would describe steps that no saved ledger holds yet."""
-        optimizer = private.make_optimizer(
-            self.model, self.privacy, self.plan.lr, replicas=replicas
-        )
-        return {"classifier": optimizer}
+        lr, options = self.plan.lr, options | {"summaries": None}
+        return {"classifier": private.make_optimizer(self.model, self.privacy, lr, **options)}
 
     def step(self, number: int) -> Figures:
         private.train_step(self.model, self.optimizers["classifier"], next(self._lots))
@@ -63,7 +62,7 @@ class PrivateTask(Task[PrivateSettings, nn.Module]):
 
     @cached_property
     def _lots(self) -> Any:
-        """They go on from the ledger. Each worker gets its own part of each."""
+        """They go on from the ledger. Each rank gets its own part of each."""
         dataset = TensorDataset(self.images.pixels, self.images.labels)
         return self.privacy.lots(dataset, self.steps, private.BATCH_SIZE)
 
@@ -73,20 +72,15 @@ class PrivateTask(Task[PrivateSettings, nn.Module]):
             "epsilon": self.privacy.epsilon(self.plan.delta),
         }
 
-    def pictures(
+    def draw(
         self, curves: Mapping[str, Sequence[float]], evaluations: Mapping[int, Figures]
     ) -> dict[str, bytes]:
         curve = {found["epsilon"]: found["accuracy"] for found in evaluations.values()}
         return {filenames.ACCURACY: pictures.accuracy(curve, self.plan.delta)}
 
-    @classmethod
-    def sample(cls, model: nn.Module, layout: data.Layout, request: Request) -> list[Row]:
+    @staticmethod
+    def sample(model: nn.Module, layout: data.Layout, request: Request) -> list[pictures.Row]:
         raise ValueError("a private run is a classifier, so it has no images to draw")
-
-    def written(self) -> dict[str, Any]:
-        # A digest of the training images would confirm a guess at one of them.
-        public = {"fingerprint": data.fingerprint(self.held_out)}
-        return super().written() | asdict(self.plan) | public
 
     def describe(self) -> str:
         plan = self.plan

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import torch
 
-from gradstep.recipes import filenames, pictures, tasks
+from gradstep.recipes import filenames
 from gradstep.recipes.data import Layout
-from gradstep.recipes.run import atomic
-from gradstep.recipes.run.checkpoint import Checkpoint
 from gradstep.recipes.settings import RECIPES, Request
+from gradstep.recipes.trainer import atomic, pictures
+from gradstep.recipes.trainer.checkpoint import Checkpoint
+from gradstep.recipes.trainer.loop import TASKS
+from gradstep.recipes.trainer.task import DTYPES, open_device
 
 
 def sample(run: Path, request: Request, out: Path | None = None) -> Path:
@@ -36,12 +38,12 @@ def read(run: Path) -> Checkpoint:
 def draw(saved: Checkpoint, request: Request) -> list[pictures.Row]:
     """From the Polyak average, where the recipe keeps one."""
     recipe = saved.settings["recipe"]
-    task = tasks.for_recipe(recipe)
+    if recipe not in TASKS:
+        raise ValueError(f"there is no recipe {recipe!r}, only {', '.join(TASKS)}")
+    task, settings = TASKS[recipe], RECIPES[recipe].read(saved.settings)
     channels, height, width = saved.shape
     layout = Layout((channels, height, width), saved.classes)
-    model = task.make_model(
-        RECIPES[recipe].read(saved.settings), layout, tasks.open_device(request.device)
-    )
+    model = task.build(settings, layout).to(open_device(request.device), DTYPES[settings.precision])
     model.load_state_dict(saved.average or saved.model)
     torch.manual_seed(request.seed)
     return task.sample(model.eval(), layout, request)

@@ -1,1 +1,0 @@
-"""What all recipes share: the `loop`, the `team` that runs it, and the `folder` that it writes."""
