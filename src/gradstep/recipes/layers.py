@@ -81,8 +81,6 @@ def _product(
 def _widens(dtype: torch.dtype) -> bool:
     """Only bf16 under AVX-512 is known to be fast in both passes. Widening is never very slow."""
     if dtype == torch.bfloat16:
-        return not (
-            torch.backends.cpu.get_cpu_capability() == "AVX512"
-            and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        )
+        avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return not (avx512 and torch.backends.mkldnn.is_available())
     return dtype == torch.float16
