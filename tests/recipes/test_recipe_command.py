@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from recipe_support import DATA, ctrl_c, listing, pixels
 
 from gradstep.recipes import acgan
 from gradstep.recipes.cli import main
+from gradstep.recipes.settings import RECIPES
 from gradstep.recipes.trainer import pictures
 
 RESULTS = ["checkpoint.pt", "losses.png", "results.json", "samples.png", "settings.json"]
@@ -180,3 +182,22 @@ def test_a_single_step_shows_in_the_plot():
     plot = pixels(io.BytesIO(pictures.losses({"D": [1.0]}))).astype(int)
     away_from_the_legend = plot[:, : plot.shape[1] * 3 // 4]
     assert np.ptp(away_from_the_legend, axis=2).max() > 100  # all but the curves is grey
+
+
+def test_the_help_gives_every_setting_and_each_recipes_default(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    for kind in RECIPES.values():
+        assert all(f"--{field.name.replace('_', '-')} " in text for field in fields(kind))
+    assert "(default: 8 for glow; 4 for joint-glow)" in text
+    assert "40 epochs for private" in text
+
+
+def test_a_recipes_own_file_needs_no_extra():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["filelock", "matplotlib", "PIL", "sklearn", "tqdm"]))
+from gradstep.recipes import acgan, glow, joint_glow, private, sagan
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -16,19 +16,14 @@ from gradstep.recipes.options import add_options, flag, path
 from gradstep.recipes.rounding import round_up
 from gradstep.recipes.settings import RECIPES, EpsilonSettings, Request, ServerSettings
 
-# For each extra, its modules and the names under which they are installed.
 _EXTRAS = {
-    "recipes": {
-        "filelock": "filelock",
-        "matplotlib": "matplotlib",
-        "PIL": "pillow",
-        "sklearn": "scikit-learn",
-        "tqdm": "tqdm",
-    },
-    "privacy": {"cryptography": "cryptography", "dp_accounting": "dp-accounting", "scipy": "scipy"},
-    "ray": {"ray": "ray"},
-    "tensorboard": {"tensorboard": "tensorboard"},
+    "recipes": ["filelock", "matplotlib", "PIL", "sklearn", "tqdm"],
+    "privacy": ["cryptography", "dp_accounting", "scipy"],
+    "ray": ["ray"],
+    "tensorboard": ["tensorboard"],
 }
+_PACKAGES = {"PIL": "pillow", "sklearn": "scikit-learn", "dp_accounting": "dp-accounting"}
+# Options that mean nothing without another.
 _NEEDS = {"data_b": "data", "weight_y": "conditional"} | {
     each.name: "workers" for each in fields(ServerSettings)
 }
@@ -37,7 +32,8 @@ _NEEDS = {"data_b": "data", "weight_y": "conditional"} | {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line and returns the exit status."""
     given = vars(_parser().parse_args(argv))
-    run, parser = given.pop("command")
+    run, parser = given.pop("chosen")
+    del given["command"]
     try:
         run(**given)
     except ArgumentTypeError as error:
@@ -114,11 +110,11 @@ class _Parser(ArgumentParser):
 
 def _parser() -> ArgumentParser:
     top = _Parser(prog="gradstep", description="Train and sample recipes, or plan a private run.")
-    commands = top.add_subparsers(metavar="{train,sample,epsilon}", required=True)
+    commands = top.add_subparsers(dest="command", required=True)
 
     def command(run: Any) -> ArgumentParser:
         parser = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
-        parser.set_defaults(command=(run, parser))
+        parser.set_defaults(chosen=(run, parser))
         return parser
 
     parser = command(train)
@@ -163,9 +159,9 @@ def _checked(kind: type, given: dict[str, Any]) -> Any:
 def _require(**wanted: object) -> None:
     """Names all that is missing of the `recipes` extra and the wanted ones, and imports none."""
     missing = {
-        package: extra
+        _PACKAGES.get(module, module): extra
         for extra in ["recipes", *filter(wanted.get, wanted)]
-        for module, package in _EXTRAS[extra].items()
+        for module in _EXTRAS[extra]
         if not importlib.util.find_spec(module)
     }
     if missing:
