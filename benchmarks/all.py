@@ -17,6 +17,7 @@ SECTIONS = {
     "Start-up, memory and statistics": ["startup.py", "statistics_cost.py"],
     "Ten times the size": ["scale.py"],
     "Private training": ["private.py", "private.py --other", "private.py --general", "lots.py"],
+    "The cost of the privacy check, and an audit": ["check_cost.py", "audit.py"],
     "Replicas": ["replicas.py", "replicas.py --other"],
     "Parameter servers": ["backup_workers.py"],
     "A fine-tune in bf16": ["../examples/finetune.py /usr/share/common-licenses/GPL-3 --compare"],

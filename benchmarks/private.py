@@ -56,13 +56,19 @@ def _torch_loop(model, optimizer, loss, x, y) -> Contestant:
 
 
 def ours(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Contestant:
-    privacy = gs.Privacy(examples=100 * len(x), lot_size=len(x), clip=1, noise=1)
+    """Each lot holds all of `x`. Drawing it and the library's random checks are in our time."""
+    privacy = gs.Privacy(examples=len(x), lot_size=len(x), clip=1, noise=1)
     optimizer = gs.SGD(model, **SETTINGS, privacy=privacy)
-    return Contestant(lambda: optimizer.minimize(F.cross_entropy(model(x), y, reduction="none")))
+    lots = privacy.lots(TensorDataset(x, y), steps=10**9)
+
+    def losses(batch):
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+    return Contestant(lambda: optimizer.minimize(losses, lot=next(lots)))
 
 
 def peak_bytes(make, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> int:
-    """Over the first three steps, so that the probe of the first counts."""
+    """Over the first three steps, so that the first trials count."""
     with torch.profiler.profile(profile_memory=True) as profile:
         contestant = make(copy.deepcopy(model), x.clone(), y)
         for _ in range(3):

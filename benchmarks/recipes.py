@@ -23,7 +23,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.svm import SVC
 from torch import Tensor
 
-from gradstep.privacy.lots import Lot
+from gradstep.privacy.lots import Fetcher
 from gradstep.recipes import cli
 from gradstep.recipes.settings import RECIPES, Request
 from gradstep.recipes.trainer import sampling
@@ -77,7 +77,7 @@ def train_and_profile(arguments: list[str]) -> Trainer:
     for phase, methods in {
         "training": [(task, "step")],
         "evaluating": [(task, "evaluate")],
-        "reading": [(task, "read_data"), (task, "batch"), (Lot, "_fetch")],
+        "reading": [(task, "read_data"), (task, "batch"), (Fetcher, "__getitem__")],
         "logging": [(Trainer, "iterate"), (Trainer, "finish"), (Trainer, "_draw")],
         "saving": [(Trainer, "_save")],
     }.items():

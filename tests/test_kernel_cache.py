@@ -24,7 +24,8 @@ def step(gain, **options):
 
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
-    Custom(model, {"lr": 1}, backend="numba", **options).minimize(model(torch.ones(1, 1))[0])
+    opt, x = Custom(model, {"lr": 1}, backend="numba", **options), torch.ones(1, 1)
+    opt.minimize(lambda x=x: model(x)[0], lot=opt.privacy and next(opt.privacy.lots(x, 1)))
     return -round(model.weight.item())
 """
 RACE = """
@@ -49,7 +50,7 @@ print("mended", all(path.stat().st_size > 100 for path in filled))
 READ_ONLY = """
 import os, sys
 assert gs.__file__.startswith(sys.argv[1]) and not os.access(gs.__path__[0], os.W_OK)
-print(step(2, privacy=gs.Privacy(10, lot_size=1, clip=1, noise=1e-3)))
+print(step(2, privacy=gs.Privacy(1, lot_size=1, clip=1, noise=1e-3)))
 """
 
 

@@ -51,11 +51,14 @@ def make_optimizer(
 
 def train_step(model: nn.Module, optimizer: gs.Optimizer, lot: Iterable[Sequence[Tensor]]) -> None:
     """One noisy update. It returns no loss, which has had no noise and so is not private."""
-    for pixels, labels in lot:
-        scores = logits(model, pixels)
-        labels = labels.to(scores.device)
-        optimizer.backward(F.cross_entropy(scores, labels, reduction="none", ignore_index=-1))
-    optimizer.step()  # also for an empty lot, or its emptiness would show
+
+    def losses(batch: Sequence[Tensor]) -> Tensor:
+        scores = logits(model, batch[0])
+        return F.cross_entropy(
+            scores, batch[1].to(scores.device), reduction="none", ignore_index=-1
+        )
+
+    optimizer.minimize(losses, lot=lot)
 
 
 def logits(model: nn.Module, pixels: Tensor) -> Tensor:
