@@ -3,7 +3,7 @@
 A text classifier is trained many times, with and without one long record among short ones. The
 attacker sees only the final weights. It learns a direction and a threshold from some runs, and
 guesses on fresh ones. An (epsilon, delta)-private run has hit rate <= e^epsilon * false alarm rate
-+ delta, so Clopper-Pearson bounds on the two rates bound epsilon from below (Jagielski et al. 2020).
++ delta, so Clopper-Pearson bounds on the two rates bound epsilon from below.
 
 With a masked mean the bound must stay below the reported epsilon. With a plain mean, the canary
 pads every batch that holds it. gradstep refuses that program, so we run it with the check patched

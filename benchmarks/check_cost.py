@@ -1,4 +1,7 @@
-"""The share of a private run's time that goes to trials, the first ones included."""
+"""The share of a private run's time that goes to trials, the first ones included.
+
+A trial's time leaves out the probe of the graph, which the batch would need in any case.
+"""
 
 import argparse
 import time
@@ -11,6 +14,9 @@ from torch.utils.data import TensorDataset
 
 import gradstep as gs
 from gradstep.privacy.checks.trial import Trial
+from gradstep.privacy.per_example import ownership
+from gradstep.privacy.per_example.probe import probe
+from gradstep.suspension import suspension
 
 
 def timed_trials() -> list[float]:
@@ -25,7 +31,13 @@ def timed_trials() -> list[float]:
         leave(trial, *error)
         seconds[-1] += time.perf_counter()
 
-    Trial.__enter__, Trial.__exit__ = start, stop
+    def probing(tape):
+        started, found = time.perf_counter(), probe(tape)
+        if suspension.active:
+            seconds[-1] -= time.perf_counter() - started
+        return found
+
+    Trial.__enter__, Trial.__exit__, ownership.probe = start, stop, probing
     return seconds
 
 
