@@ -14,9 +14,9 @@ from torch.utils.data import TensorDataset
 
 import gradstep as gs
 from gradstep.privacy.checks.trial import Trial
-from gradstep.privacy.per_example import ownership
+from gradstep.privacy.per_example import batch_layout
 from gradstep.privacy.per_example.probe import probe
-from gradstep.suspension import suspension
+from gradstep.step.suspension import suspension
 
 
 def timed_trials() -> list[float]:
@@ -37,7 +37,7 @@ def timed_trials() -> list[float]:
             seconds[-1] -= time.perf_counter() - started
         return found
 
-    Trial.__enter__, Trial.__exit__, ownership.probe = start, stop, probing
+    Trial.__enter__, Trial.__exit__, batch_layout.probe = start, stop, probing
     return seconds
 
 

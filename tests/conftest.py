@@ -40,7 +40,7 @@ def ray():
     tests = Path(__file__).parent
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(
-            "PYTHONPATH", os.pathsep.join(map(str, (tests, tests / "replicas"))), os.pathsep
+            "PYTHONPATH", os.pathsep.join(map(str, (tests, tests / "distributed"))), os.pathsep
         )
         with gs.local_ray(num_cpus=1, object_store_memory=2**28) as module:
             yield module

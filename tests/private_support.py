@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import gradstep as gs
-from gradstep.kernels.element import wide
+from gradstep.kernels.element import upcast
 from gradstep.privacy.per_example import recurrent
 from gradstep.privacy.per_example.clipping import Bound, Clipper
-from gradstep.privacy.per_example.tape import Tape
+from gradstep.privacy.per_example.graph import Graph
 
 SEED = 2**64 + 1  # the least that protects
 
@@ -50,10 +50,10 @@ class Engine:
 
     def sum_of(self, losses):
         weights = [p for p in self.model.parameters() if p.requires_grad]
-        tape = Tape(wide(losses) * self.bound.scale, weights)
-        ownership = self.clipper.survey(tape, [self.model])
-        totals = {i: wide(torch.zeros(p.shape, dtype=p.dtype)) for i, p in enumerate(weights)}
-        self.clipper.clip(tape, ownership, self.bound, retain_graph=False).add_to(totals)
+        graph = Graph(upcast(losses) * self.bound.scale, weights)
+        batch_layout = self.clipper.survey(graph, [self.model])
+        totals = {i: upcast(torch.zeros(p.shape, dtype=p.dtype)) for i, p in enumerate(weights)}
+        self.clipper.clip(graph, batch_layout, self.bound, retain_graph=False).add_to(totals)
         return [total.double() for total in totals.values()]
 
 

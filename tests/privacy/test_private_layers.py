@@ -24,7 +24,7 @@ from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.utils.checkpoint import checkpoint
 
 import gradstep as gs
-from gradstep.privacy.per_example.correlation import correlate
+from gradstep.privacy.per_example.convolution_kernel import correlate
 
 
 def squares(model, x):
@@ -464,9 +464,9 @@ def test_a_complex_filter():
 
 
 def test_common_models_are_probed_once(monkeypatch):
-    probes, probe = [], gs.privacy.per_example.ownership.probe
+    probes, probe = [], gs.privacy.per_example.batch_layout.probe
     monkeypatch.setattr(
-        gs.privacy.per_example.ownership, "probe", lambda tape: probes.append(1) or probe(tape)
+        gs.privacy.per_example.batch_layout, "probe", lambda tape: probes.append(1) or probe(tape)
     )
     for name, (make, shape) in FAST.items():
         model, _ = make(), probes.clear()

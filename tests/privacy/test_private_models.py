@@ -61,9 +61,9 @@ def test_language_models(make, examples):
 
 @pytest.mark.parametrize("make", [gpt2, llama, lora, bert])
 def test_batches_of_other_sizes_and_lengths_are_not_probed_again(make, monkeypatch):
-    probes, probe = [], gs.privacy.per_example.ownership.probe
+    probes, probe = [], gs.privacy.per_example.batch_layout.probe
     monkeypatch.setattr(
-        gs.privacy.per_example.ownership, "probe", lambda tape: probes.append(1) or probe(tape)
+        gs.privacy.per_example.batch_layout, "probe", lambda tape: probes.append(1) or probe(tape)
     )
     model = make().eval()
     engine = Engine(model, clip=0.5)

@@ -36,12 +36,12 @@ def name_in_use(requested: str, devices: Iterable[torch.device]) -> str:
 
 def executor_class(backend: str, dtype: torch.dtype) -> type[Executor]:
     if backend == "triton":
-        from gradstep.kernels.triton_executor import TritonExecutor
+        from gradstep.kernels.cuda.executor import TritonExecutor
 
         return TritonExecutor
     if backend == "numba":
-        from gradstep.kernels.numba_executor import NumbaExecutor
-        from gradstep.kernels.numba_kernels import supports
+        from gradstep.kernels.cpu.executor import NumbaExecutor
+        from gradstep.kernels.cpu.loops import supports
 
         if supports(dtype):
             return NumbaExecutor

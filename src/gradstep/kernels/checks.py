@@ -75,7 +75,7 @@ def guard(tensors: Sequence[Tensor]) -> TensorGuards:
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
 
 
-class Watch:
+class TensorGuard:
     """Tells whether tensors still have their dtype, device, size, strides and address."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradstep.kernels.element import GRADIENT, wide
+from gradstep.kernels.element import GRADIENT, upcast
 from gradstep.kernels.executor import Executor
 from gradstep.kernels.trace import Program
 
@@ -60,7 +60,7 @@ class EagerExecutor(Executor):
 
 def _relative_sums(gradient: Tensor) -> Tensor:
     """Sums of squares and of magnitudes, relative to the largest so that neither overflows."""
-    magnitudes = wide(gradient).abs()
+    magnitudes = upcast(gradient).abs()
     largest = magnitudes.max()
     relative = magnitudes / torch.where(largest > 0, largest, 1)
     return torch.stack([relative.square().sum(), relative.sum(), largest])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import njit, types
 
-from gradstep.kernels.numba_kernels import cached
+from gradstep.kernels.cpu.loops import cached
 
 f32 = np.float32
 

@@ -17,8 +17,8 @@ from gradstep.privacy.mechanism import Mechanism
 from gradstep.privacy.sampling import Sampler
 from gradstep.privacy.source import PrivateSource
 from gradstep.ranges import check_count
-from gradstep.roster import Roster
-from gradstep.scaling import Scaler
+from gradstep.step.loss_scale import LossScaler
+from gradstep.step.parameters import Parameters
 
 
 class Privacy:
@@ -144,7 +144,9 @@ class Privacy:
         """What every step so far has cost, those before a resume included."""
         return accounting.epsilon(self._mechanism.ledger.releases, delta)
 
-    def source(self, roster: Roster, scaler: Scaler, rank: int, ranks: int) -> PrivateSource:
+    def source(
+        self, roster: Parameters, scaler: LossScaler, rank: int, ranks: int
+    ) -> PrivateSource:
         """Called by an optimizer, for the object that takes its gradients."""
         self._sampler.assign_rank(rank, ranks)
         return PrivateSource(roster, scaler, self, self._sampler)

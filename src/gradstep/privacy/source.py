@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from gradstep import autograd
-from gradstep.gradients import Gradients
 from gradstep.kernels.element import working_dtype
+from gradstep.optim.selection import Selection
 from gradstep.privacy import mechanism
 from gradstep.privacy.checks import errors
 from gradstep.privacy.checks.checker import Checker, checked_batches
@@ -20,12 +19,13 @@ from gradstep.privacy.checks.other_optimizers import keep_others_off
 from gradstep.privacy.lots import Sample
 from gradstep.privacy.per_example import recurrent
 from gradstep.privacy.per_example.clipping import Bound, Clipped
-from gradstep.privacy.per_example.tape import Tape
+from gradstep.privacy.per_example.graph import Graph
 from gradstep.privacy.sampling import SKIPPED, Sampler
-from gradstep.roster import Roster
-from gradstep.scaling import Scaler
-from gradstep.selection import Selection
-from gradstep.source import Outline, Overlap, Plugin, ScaleFor, Source
+from gradstep.step import backward
+from gradstep.step.accumulator import Outline, Overlap, Plugin, ScaleFor, Source
+from gradstep.step.gradients import Gradients
+from gradstep.step.loss_scale import LossScaler
+from gradstep.step.parameters import Parameters
 
 _NEVER_EMPTY = 64  # the chance that such a lot is empty is below 1e-27
 _CHANGED = "parameters were frozen, added or moved between backward and step"
@@ -47,7 +47,9 @@ class _Batch(NamedTuple):
 
 
 class PrivateSource(Source):
-    def __init__(self, roster: Roster, scaler: Scaler, privacy: Plugin, sampler: Sampler) -> None:
+    def __init__(
+        self, roster: Parameters, scaler: LossScaler, privacy: Plugin, sampler: Sampler
+    ) -> None:
         super().__init__(roster, must_scale=False)
         self.privacy, self._sampler, self._scaler = privacy, sampler, scaler
         self._checker = Checker([])
@@ -120,22 +122,22 @@ class PrivateSource(Source):
         scale_for: ScaleFor,
         overlap: Overlap | None = None,
     ) -> _Batch:
-        tape, bound = self._read(loss, weight, count, scale_for)
+        graph, bound = self._read(loss, weight, count, scale_for)
         sample, window, checker = self._open_sample(), self._open_window(), self._checker
         sample.unstepped.add(id(self))
         # The step reports a wrong count, as it must for a lot that falls short.
-        if tape.examples + (window.losses if window else 0) > len(sample.indices):
-            return _Batch(tape.examples, None)
+        if graph.examples + (window.losses if window else 0) > len(sample.indices):
+            return _Batch(graph.examples, None)
         try:
             checker.guard.check()
-            ownership = checker.clipper.survey(tape, checker.roots)
-            clipped = checker.clipper.clip(tape, ownership, bound, retain_graph)
+            batch_layout = checker.clipper.survey(graph, checker.roots)
+            clipped = checker.clipper.clip(graph, batch_layout, bound, retain_graph)
         except Exception:
             sample.has_failed = True
             checker.distrust()
             raise
-        checker.note_backward(tape, ownership, clipped)
-        if clipped.slow and tape.examples > 1 and not self._warned:
+        checker.note_backward(graph, batch_layout, clipped)
+        if clipped.slow and graph.examples > 1 and not self._warned:
             self._warned = True
             names = ", ".join(self.roster.names[i] for i in clipped.slow[:5])
             warnings.warn(
@@ -143,7 +145,7 @@ class PrivateSource(Source):
                 "examples. They take an exact, slower one, which replays each example.",
                 stacklevel=4,
             )
-        return _Batch(tape.examples, clipped)
+        return _Batch(graph.examples, clipped)
 
     def keep(self, new: _Batch) -> None:
         window = self._open_window() or self._start_window()
@@ -156,14 +158,16 @@ class PrivateSource(Source):
             new.clipped.add_to(self._sums.by_index)
         window.fault = fault
 
-    def _read(self, loss: Any, weight: Any, count: bool, scale_for: ScaleFor) -> tuple[Tape, Bound]:
-        losses = _check_losses(autograd.only_loss(loss), weight, count)
+    def _read(
+        self, loss: Any, weight: Any, count: bool, scale_for: ScaleFor
+    ) -> tuple[Graph, Bound]:
+        losses = _check_losses(backward.only_loss(loss), weight, count)
         self._used_scale = scale = scale_for([losses])
-        tape = Tape(autograd.scaled(losses, scale or 1.0), self.roster.parameters)
-        if not tape.nodes:
-            autograd.refuse_unreached(self.roster)
+        graph = Graph(backward.scaled(losses, scale or 1.0), self.roster.parameters)
+        if not graph.nodes:
+            backward.refuse_unreached(self.roster)
         mechanism = self._sampler.mechanism
-        return tape, Bound(mechanism.clip, mechanism.per_tensor, scale or 1.0)
+        return graph, Bound(mechanism.clip, mechanism.per_tensor, scale or 1.0)
 
     # The step
 
@@ -238,7 +242,7 @@ class PrivateSource(Source):
     def is_empty(self) -> bool:
         return self._open_window() is None
 
-    def let_go(self) -> None:
+    def clear(self) -> None:
         self._window = None
 
     def supplying(self, *arguments: Any) -> NoReturn:
@@ -261,7 +265,7 @@ class PrivateSource(Source):
             mechanism.read(ledger)
 
     def restart(self, kept: Gradients | None, ledger: str | None) -> None:
-        self.let_go()
+        self.clear()
         if ledger is not None:
             self._sampler.mechanism.load(ledger)
             self._sampler.loaded()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradstep.optimizer import Optimizer
+from gradstep.optim.optimizer import Optimizer
 from gradstep.rules.adagrad import Adagrad
 from gradstep.rules.adam import Adam, Adamax, AdamW
 from gradstep.rules.lion import Lion

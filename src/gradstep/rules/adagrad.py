@@ -5,7 +5,7 @@ from typing import Any
 from gradstep import ops
 from gradstep.aliases import Group, Rate
 from gradstep.ops import Value
-from gradstep.optimizer import Optimizer
+from gradstep.optim.optimizer import Optimizer
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.rules.common import descent
 

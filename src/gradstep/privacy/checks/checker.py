@@ -14,9 +14,9 @@ from gradstep.privacy.checks.model_state import slots_of
 from gradstep.privacy.checks.trial import Trial
 from gradstep.privacy.checks.write_guard import WriteGuard
 from gradstep.privacy.lots import Batch, Sample, size_of
+from gradstep.privacy.per_example.batch_layout import BatchLayout
 from gradstep.privacy.per_example.clipping import Clipped, Clipper
-from gradstep.privacy.per_example.ownership import Ownership
-from gradstep.privacy.per_example.tape import Edge, Tape
+from gradstep.privacy.per_example.graph import Edge, Graph
 
 SHARE_OF_TIME = 0.015  # that random trials take
 _SHARED = "shared tensors"
@@ -58,18 +58,20 @@ class Checker:
             self._note("spread", max(batch.sizes) - min(batch.sizes), is_length=True)
             self._note("width", size_of(batch.value) / len(batch.indices), is_length=True)
 
-    def note_graph(self, tape: Tape, ownership: Ownership, in_trial: bool) -> None:
-        self._note(frozenset(tape.kinds), 1)
-        self._note(_SHARED, len(ownership.suspects))
-        rows = sum(sum(tape.shape(Edge(i, 0))[1:]) + x.rows for i, x in ownership.layouts.items())
+    def note_graph(self, graph: Graph, batch_layout: BatchLayout, in_trial: bool) -> None:
+        self._note(frozenset(graph.kinds), 1)
+        self._note(_SHARED, len(batch_layout.suspects))
+        rows = sum(
+            sum(graph.shape(Edge(i, 0))[1:]) + x.rows for i, x in batch_layout.layouts.items()
+        )
         self._note("rows", rows, is_length=True)  # for padding that only the model sees
         if in_trial:
-            self._shared_in_trial = max(self._shared_in_trial, len(ownership.suspects))
+            self._shared_in_trial = max(self._shared_in_trial, len(batch_layout.suspects))
 
-    def note_backward(self, tape: Tape, ownership: Ownership, clipped: Clipped) -> None:
-        self.note_graph(tape, ownership, in_trial=False)
+    def note_backward(self, graph: Graph, batch_layout: BatchLayout, clipped: Clipped) -> None:
+        self.note_graph(graph, batch_layout, in_trial=False)
         # An example with a finite loss and no finite gradient may have been spoiled by another.
-        if clipped.dropped > 1 and clipped.dropped > (bad := int((~tape.losses.isfinite()).sum())):
+        if clipped.dropped > 1 and clipped.dropped > (bad := int((~graph.losses.isfinite()).sum())):
             self._note("dropped", 1)
             if bad:
                 self._pending["dropped"] = 1

@@ -16,7 +16,7 @@ from gradstep.kernels.element import HALF
 from gradstep.privacy.checks.draws import Draws, is_random
 from gradstep.privacy.checks.model_state import ModelState
 from gradstep.privacy.per_example.precision import without_tf32
-from gradstep.suspension import suspension
+from gradstep.step.suspension import suspension
 
 
 class DryRun(TorchDispatchMode):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from gradstep.selection import plain_name
+from gradstep.optim.selection import plain_name
 
 
 class Slot(NamedTuple):

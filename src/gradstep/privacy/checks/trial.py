@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from gradstep.kernels.element import new_like, wide
+from gradstep.kernels.element import new_like, upcast
 from gradstep.privacy.checks import errors
 from gradstep.privacy.checks.comparison import HALF, SINGLE, Outcome, Reference
 from gradstep.privacy.checks.draws import forked_other_generators
 from gradstep.privacy.checks.dry_run import DryRun, forked_generators
 from gradstep.privacy.checks.model_state import ModelState, Slot, Writes, are_equal
 from gradstep.privacy.lots import Sample, size_of
+from gradstep.privacy.per_example.batch_layout import BatchLayout
 from gradstep.privacy.per_example.clipping import Bound, Clipper
-from gradstep.privacy.per_example.ownership import Ownership
-from gradstep.privacy.per_example.tape import Edge, Tape
-from gradstep.suspension import suspension
+from gradstep.privacy.per_example.graph import Edge, Graph
+from gradstep.step.suspension import suspension
 
 _random = random.SystemRandom()  # which leaves the user's generator alone
 
@@ -36,7 +36,7 @@ class Player(Protocol):
     roots: list[nn.Module]
     clipper: Clipper
 
-    def note_graph(self, tape: Tape, ownership: Ownership, in_trial: bool) -> None: ...
+    def note_graph(self, graph: Graph, batch_layout: BatchLayout, in_trial: bool) -> None: ...
 
 
 Key = tuple[Player, int]  # with the number of its earlier steps on the batch
@@ -53,35 +53,37 @@ class TrialRun:
         self._counts: dict[Player, int] = {}
 
     @torch.no_grad()
-    def observe(self, player: Player, tape: Tape, bound: Bound) -> None:
+    def observe(self, player: Player, graph: Graph, bound: Bound) -> None:
         # A loop may split the batch over several backward calls, or step on it several times.
         turn, start = divmod(self._counts.get(player, 0), self.rows)
-        self._counts[player] = self._counts.get(player, 0) + tape.examples
-        if start + tape.examples > self.rows:
+        self._counts[player] = self._counts.get(player, 0) + graph.examples
+        if start + graph.examples > self.rows:
             raise errors.miscount(self.rows, self._counts[player])
         outcome = self.outcomes.setdefault((player, turn), Outcome(bound))
-        outcome.losses += (tape.losses / bound.scale).tolist()
+        outcome.losses += (graph.losses / bound.scale).tolist()
         if self._picks is None:
-            seeds = torch.full_like(tape.losses, 1 / self.rows)
-            gradients = tape.backward(seeds, list(tape.parameters.values()))
-            for i, gradient in zip(tape.parameters, gradients, strict=True):
+            seeds = torch.full_like(graph.losses, 1 / self.rows)
+            gradients = graph.backward(seeds, list(graph.parameters.values()))
+            for i, gradient in zip(graph.parameters, gradients, strict=True):
                 if gradient is not None:
-                    gradient = wide(gradient.to_dense()) / bound.scale
+                    gradient = upcast(gradient.to_dense()) / bound.scale
                     outcome.gradient[i] = gradient.add_(outcome.gradient.get(i, 0))
             return
-        ownership = player.clipper.survey(tape, player.roots)
-        player.note_graph(tape, ownership, in_trial=True)
-        outcome.shared.update((tape.kinds[i], tape.shape(Edge(i, 0))) for i in ownership.suspects)
+        batch_layout = player.clipper.survey(graph, player.roots)
+        player.note_graph(graph, batch_layout, in_trial=True)
+        outcome.shared.update(
+            (graph.kinds[i], graph.shape(Edge(i, 0))) for i in batch_layout.suspects
+        )
         if self._picks:
-            player.clipper.find_hooks(tape, ownership)
-            only = [start + i in self._picks for i in range(tape.examples)]
-            clipped = player.clipper.clip(tape, ownership, bound, True, only)
-            for i in tape.parameters.keys() - outcome.gradient.keys():
-                outcome.gradient[i] = new_like(tape.parameters[i]).contiguous().zero_()
+            player.clipper.find_hooks(graph, batch_layout)
+            only = [start + i in self._picks for i in range(graph.examples)]
+            clipped = player.clipper.clip(graph, batch_layout, bound, True, only)
+            for i in graph.parameters.keys() - outcome.gradient.keys():
+                outcome.gradient[i] = new_like(graph.parameters[i]).contiguous().zero_()
             clipped.add_to(outcome.gradient)
             outcome.dropped += clipped.dropped
             norms = (clipped.norms.T / bound.scale).tolist()
-            outcome.norms += (dict(zip(tape.parameters, row, strict=True)) for row in norms)
+            outcome.norms += (dict(zip(graph.parameters, row, strict=True)) for row in norms)
 
     def check_counts(self) -> None:
         for count in self._counts.values():

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from gradstep.privacy.per_example import layers
+from gradstep.privacy.per_example.batch_layout import BatchLayout, Surveyor
+from gradstep.privacy.per_example.gradients import Dense, ExampleGradients, Summand, join, norms_of
+from gradstep.privacy.per_example.graph import COPIES, RESHAPES, TRANSPOSE, Edge, Graph
 from gradstep.privacy.per_example.hooks import hooked_parameters
 from gradstep.privacy.per_example.layers import Maker, Site
 from gradstep.privacy.per_example.node_replay import Place, replay_nodes
-from gradstep.privacy.per_example.ownership import Ownership, Surveyor
 from gradstep.privacy.per_example.precision import full_precision
 from gradstep.privacy.per_example.replay import Replay
-from gradstep.privacy.per_example.tape import COPIES, RESHAPES, TRANSPOSE, Edge, Tape
-from gradstep.privacy.per_example.terms import Dense, Summand, Term, join, norms_of
 
 
 class Bound(NamedTuple):
@@ -52,7 +52,9 @@ class Clipped(NamedTuple):
 
 class _Use(NamedTuple):
     make: Maker
-    steps: list[Callable[[Term], Term]]  # from the gradient of the node's input to the target's
+    steps: list[
+        Callable[[ExampleGradients], ExampleGradients]
+    ]  # from the gradient of the node's input to the target's
     target: int | Edge  # a parameter, or a shared tensor that is computed from parameters
 
 
@@ -63,37 +65,37 @@ class Clipper:
         self.survey = Surveyor().survey
         self._hooked = set[int]()  # ids of parameters
 
-    def find_hooks(self, tape: Tape, ownership: Ownership) -> None:
-        self._hooked |= {id(tape.parameters[i]) for i in hooked_parameters(tape, ownership)}
+    def find_hooks(self, graph: Graph, batch_layout: BatchLayout) -> None:
+        self._hooked |= {id(graph.parameters[i]) for i in hooked_parameters(graph, batch_layout)}
 
     @torch.no_grad()
     def clip(
         self,
-        tape: Tape,
-        ownership: Ownership,
+        graph: Graph,
+        batch_layout: BatchLayout,
         bound: Bound,
         retain_graph: bool,
         only: Sequence[bool] | None = None,
     ) -> Clipped:
         """`only` says which examples go into the sum."""
         hooked = {
-            i for i, p in tape.parameters.items() if p._backward_hooks or id(p) in self._hooked
+            i for i, p in graph.parameters.items() if p._backward_hooks or id(p) in self._hooked
         }
-        with full_precision(tape.parameters.values()):
-            return _clip(tape, _plan(tape, ownership, hooked), bound, retain_graph, only)
+        with full_precision(graph.parameters.values()):
+            return _clip(graph, _plan(graph, batch_layout, hooked), bound, retain_graph, only)
 
 
 def _clip(
-    tape: Tape, plan: "_Plan", bound: Bound, retain_graph: bool, only: Sequence[bool] | None
+    graph: Graph, plan: "_Plan", bound: Bound, retain_graph: bool, only: Sequence[bool] | None
 ) -> Clipped:
     (uses, whole, behind, slow), (clip, per_tensor, scale) = plan, bound
-    row = {index: i for i, index in enumerate(tape.parameters)}
-    norms = tape.losses.new_zeros((len(row), tape.examples), dtype=torch.float64)
-    norms[:, ~tape.losses.isfinite()] = torch.nan
+    row = {index: i for i, index in enumerate(graph.parameters)}
+    norms = graph.losses.new_zeros((len(row), graph.examples), dtype=torch.float64)
+    norms[:, ~graph.losses.isfinite()] = torch.nan
     summands: dict[int, Summand] = {}
-    unmeasured: dict[int | Edge, Term] = {}
+    unmeasured: dict[int | Edge, ExampleGradients] = {}
 
-    def receive(target: int | Edge, term: Term) -> None:
+    def receive(target: int | Edge, term: ExampleGradients) -> None:
         if isinstance(target, Edge) or target in behind:
             unmeasured[target] = term
         else:
@@ -107,12 +109,12 @@ def _clip(
         return torch.where(total.isfinite(), factors, 0).expand_as(norms)
 
     sums: dict[int, Tensor] = {}
-    _collect(tape, uses, receive, retain_graph or bool(whole))
+    _collect(graph, uses, receive, retain_graph or bool(whole))
     starts = {key: term for key, term in unmeasured.items() if isinstance(key, Edge)}
-    replay = Replay(tape, sorted(whole), sorted(behind) if starts else [], starts)
+    replay = Replay(graph, sorted(whole), sorted(behind) if starts else [], starts)
     for example, found in enumerate(replay.each(retain_graph) if whole or behind else ()):
         for i in behind & unmeasured.keys():
-            direct = unmeasured[i].examples(example, example + 1).reshape_as(tape.parameters[i])
+            direct = unmeasured[i].examples(example, example + 1).reshape_as(graph.parameters[i])
             found[i] = found[i] + direct if i in found else direct
         for i, gradient in found.items():
             norms[row[i], example] += norms_of(gradient[None])[0].to(norms.device)
@@ -123,7 +125,7 @@ def _clip(
                     sums[i] = torch.zeros_like(gradient)
                 sums[i].add_(gradient, alpha=factor)
     by_row = factors_of(norms) if only is None else factors_of(norms) * norms.new_tensor(only)
-    dropped = tape.examples - int(norms.sum(0).isfinite().sum())
+    dropped = graph.examples - int(norms.sum(0).isfinite().sum())
     return Clipped(
         summands, {i: by_row[row[i]] for i in summands}, norms, dropped, sums, sorted(slow)
     )
@@ -136,39 +138,42 @@ class _Plan(NamedTuple):
     slow: set[int]  # `whole`, or those that single nodes were replayed for
 
 
-def _plan(tape: Tape, ownership: Ownership, hooked: set[int]) -> _Plan:
-    if tape.examples == 1:
-        return _Plan({}, set(tape.parameters), set(), set(tape.parameters))
-    shared = tape.weights | ownership.shared
+def _plan(graph: Graph, batch_layout: BatchLayout, hooked: set[int]) -> _Plan:
+    if graph.examples == 1:
+        return _Plan({}, set(graph.parameters), set(), set(graph.parameters))
+    shared = graph.weights | batch_layout.shared
     whole = set(hooked)
-    if len(tape.nodes) - 1 in shared:
-        whole = set(tape.parameters)
+    if len(graph.nodes) - 1 in shared:
+        whole = set(graph.parameters)
     found: list[tuple[int, _Use]] = []
     unknown: dict[Place, Edge] = {}
-    for position, inputs in enumerate(tape.inputs):
-        if position in shared or position in ownership.silent:
+    for position, inputs in enumerate(graph.inputs):
+        if position in shared or position in batch_layout.silent:
             continue
         for index, edge in enumerate(inputs):
             if edge is None or edge.position not in shared:
                 continue
-            kind, layout = layers.KINDS.get(tape.kinds[position]), ownership.layouts.get(position)
+            kind, layout = (
+                layers.KINDS.get(graph.kinds[position]),
+                batch_layout.layouts.get(position),
+            )
             make = None
-            if kind is not None and layout is not None and tape.is_real(Edge(position, 0)):
-                shapes = tape.shape(edge), tape.shape(Edge(position, 0))
-                make = kind(Site(tape.nodes[position], index, *shapes, layout, tape.examples))
+            if kind is not None and layout is not None and graph.is_real(Edge(position, 0)):
+                shapes = graph.shape(edge), graph.shape(Edge(position, 0))
+                make = kind(Site(graph.nodes[position], index, *shapes, layout, graph.examples))
             if make is None:
                 unknown[position, index] = edge
             else:
-                found.append((position, _Use(make, *_follow(tape, edge))))
-    slow = whole.union(*(tape.parameters_behind(edge.position) for edge in unknown.values()))
-    replayed = replay_nodes(tape, unknown, ownership.layouts) if unknown and not whole else None
+                found.append((position, _Use(make, *_follow(graph, edge))))
+    slow = whole.union(*(graph.parameters_behind(edge.position) for edge in unknown.values()))
+    replayed = replay_nodes(graph, unknown, batch_layout.layouts) if unknown and not whole else None
     whole = slow if replayed is None else whole
     for place, values in (replayed or {}).items():
-        found.append((place[0], _Use(partial(_known, values), *_follow(tape, unknown[place]))))
+        found.append((place[0], _Use(partial(_known, values), *_follow(graph, unknown[place]))))
     uses, behind = defaultdict(list), set[int]()
     for position, use in found:
         if isinstance(use.target, Edge):
-            reached = tape.parameters_behind(use.target.position) - whole
+            reached = graph.parameters_behind(use.target.position) - whole
             behind |= reached
         else:
             reached = {use.target} - whole
@@ -181,21 +186,23 @@ def _known(values: Tensor, output_gradient: Tensor) -> Tensor:
     return values
 
 
-def _follow(tape: Tape, edge: Edge) -> tuple[list[Callable[[Term], Term]], int | Edge]:
+def _follow(
+    graph: Graph, edge: Edge
+) -> tuple[list[Callable[[ExampleGradients], ExampleGradients]], int | Edge]:
     """Takes a term towards its parameter, for as long as that needs no autograd."""
-    steps: list[Callable[[Term], Term]] = []
+    steps: list[Callable[[ExampleGradients], ExampleGradients]] = []
     reshaped = False
-    while edge.position not in tape.leaves:
-        kind, node = tape.kinds[edge.position], tape.nodes[edge.position]
-        source = tape.inputs[edge.position][0]
+    while edge.position not in graph.leaves:
+        kind, node = graph.kinds[edge.position], graph.nodes[edge.position]
+        source = graph.inputs[edge.position][0]
         if source is None or (
-            source.position not in tape.weights and kind not in COPIES | RESHAPES
+            source.position not in graph.weights and kind not in COPIES | RESHAPES
         ):
             return steps, edge
-        if kind == TRANSPOSE and not reshaped and len(tape.shape(edge)) == 2:
+        if kind == TRANSPOSE and not reshaped and len(graph.shape(edge)) == 2:
             steps.append(lambda term: term.transposed())
         elif kind == "EmbeddingBackward0":
-            lookup = layers.lookup_of(node, tape.shape(source))
+            lookup = layers.lookup_of(node, graph.shape(source))
             steps.append(partial(_look_up, lookup, node._saved_indices.flatten()))
             reshaped = False
         elif kind in RESHAPES:
@@ -203,24 +210,26 @@ def _follow(tape: Tape, edge: Edge) -> tuple[list[Callable[[Term], Term]], int |
         elif kind not in COPIES:
             return steps, edge
         edge = source
-    return steps, tape.leaves[edge.position]
+    return steps, graph.leaves[edge.position]
 
 
-def _look_up(lookup: Callable[[Tensor, Tensor], Term], indices: Tensor, term: Term) -> Term:
+def _look_up(
+    lookup: Callable[[Tensor, Tensor], ExampleGradients], indices: Tensor, term: ExampleGradients
+) -> ExampleGradients:
     """A table of positions, of which every example reads the same rows."""
     values = term.examples(0, term.count).reshape(term.count, len(indices), -1)
     return lookup(indices.expand(term.count, -1), values)
 
 
 def _collect(
-    tape: Tape,
+    graph: Graph,
     uses: dict[int, list[_Use]],
-    receive: Callable[[int | Edge, Term], None],
+    receive: Callable[[int | Edge, ExampleGradients], None],
     retain_graph: bool,
 ) -> None:
     """The one backward pass. A term is passed on as soon as it is whole, to free its memory."""
     awaited = Counter(use.target for each in uses.values() for use in each)
-    terms: dict[int | Edge, list[Term]] = defaultdict(list)
+    terms: dict[int | Edge, list[ExampleGradients]] = defaultdict(list)
 
     def arrive(position: int, gradients: Sequence[Tensor | None]) -> None:
         for make, steps, target in uses.pop(position):
@@ -236,7 +245,7 @@ def _collect(
 
     # Autograd stops at the earliest uses, without running them, and passes through the others.
     after_a_use: set[int] = set()
-    for position, inputs in enumerate(tape.inputs):
+    for position, inputs in enumerate(graph.inputs):
         if any(e and (e.position in uses or e.position in after_a_use) for e in inputs):
             after_a_use.add(position)
     earliest = [position for position in uses if position not in after_a_use]
@@ -244,9 +253,9 @@ def _collect(
         return
     with ExitStack() as hooks:
         for position in uses.keys() & after_a_use:
-            hooks.enter_context(tape.nodes[position].register_prehook(partial(arrive, position)))
-        edges = [tape.gradient_edge(Edge(position, 0)) for position in earliest]
-        gradients = tape.backward(torch.ones_like(tape.losses), edges, retain_graph)
+            hooks.enter_context(graph.nodes[position].register_prehook(partial(arrive, position)))
+        edges = [graph.gradient_edge(Edge(position, 0)) for position in earliest]
+        gradients = graph.backward(torch.ones_like(graph.losses), edges, retain_graph)
     for position, gradient in zip(earliest, gradients, strict=True):
         arrive(position, [gradient])
     for position in list(uses):  # nodes that no gradient came to

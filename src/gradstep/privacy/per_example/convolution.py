@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradstep.kernels.element import wide
-from gradstep.privacy.per_example.terms import (
+from gradstep.kernels.element import upcast
+from gradstep.privacy.per_example.gradients import (
     CACHE,
+    ExampleGradients,
     Summand,
-    Term,
     finite,
     norms_from_grams,
     resolve_doubts,
@@ -30,7 +30,7 @@ class Geometry(NamedTuple):
     groups: int
 
 
-class Patches(Term):
+class Patches(ExampleGradients):
     """Each position of `rows` times its patch of `images`: examples x frames x channels x ..."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Patches(Term):
         self._unfolds = shape[1] < 16 and not self._correlates
 
     def examples(self, start: int, stop: int) -> Tensor:
-        images, rows = (wide(x[start:stop]).flatten(0, 1) for x in (self._images, self._rows))
+        images, rows = (upcast(x[start:stop]).flatten(0, 1) for x in (self._images, self._rows))
         if self._correlates:
             gradients = self._by_correlating(images, rows)
         elif self._unfolds:
@@ -78,7 +78,7 @@ class Patches(Term):
         written_out = per_element * math.prod(self.shape)
         if self._frames > 1 or self._geometry.groups > 1 or gram > written_out:
             if self._correlates and self._frames == 1 and not self.is_kept():
-                images, rows = (wide(x[:, 0]) for x in (self._images, self._rows))
+                images, rows = (upcast(x[:, 0]) for x in (self._images, self._rows))
                 squares = self._by_correlating(images, rows, only_squares=True)
                 return squares.view(self.count, -1).sum(1).sqrt(), self
             return super().measure()
@@ -87,7 +87,7 @@ class Patches(Term):
             patch_gram, held = self._gram_by_shifts, pixels**2
         size = max(CACHE // held, 1)
         parts = zip(self._images[:, 0].split(size), self._rows[:, 0].split(size), strict=True)
-        norms = [norms_from_grams(patch_gram(wide(x)), _gram(wide(rows))) for x, rows in parts]
+        norms = [norms_from_grams(patch_gram(upcast(x)), _gram(upcast(rows))) for x, rows in parts]
         return resolve_doubts(torch.cat(norms), self), self
 
     def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None:
@@ -116,7 +116,7 @@ class Patches(Term):
         return images.as_strided(shape, (*images.stride()[:2], *steps))
 
     def _by_correlating(self, images: Tensor, rows: Tensor, only_squares: bool = False) -> Tensor:
-        from gradstep.privacy.per_example.correlation import correlate  # which imports Numba
+        from gradstep.privacy.per_example.convolution_kernel import correlate  # which imports Numba
 
         stride, _, dilation, groups = self._geometry
         images, blocks = self._padded(images).contiguous(), len(images) * groups

@@ -4,31 +4,31 @@ from typing import Any
 
 import torch
 
-from gradstep.privacy.per_example.ownership import Ownership
-from gradstep.privacy.per_example.tape import Edge, Tape
+from gradstep.privacy.per_example.batch_layout import BatchLayout
+from gradstep.privacy.per_example.graph import Edge, Graph
 
 
-def hooked_parameters(tape: Tape, ownership: Ownership) -> set[int]:
+def hooked_parameters(graph: Graph, batch_layout: BatchLayout) -> set[int]:
     """The parameters whose gradient a hook on a view of them, or on a node, may change."""
-    views = tape.weights | ownership.shared
-    hooked = {position for position in views if _has_tensor_hook(tape, position)}
-    for position in views | ownership.layouts.keys():
-        node = tape.nodes[position]
+    views = graph.weights | batch_layout.shared
+    hooked = {position for position in views if _has_tensor_hook(graph, position)}
+    for position in views | batch_layout.layouts.keys():
+        node = graph.nodes[position]
         # The fast paths do see what a pre-hook makes of the gradient of a layer's output.
         if _has_hooks(node.register_hook) or (
             position in views and _has_hooks(node.register_prehook)
         ):
-            inputs = (edge.position for edge in tape.inputs[position] if edge)
-            hooked |= views.intersection(inputs) if position not in tape.leaves else set()
-    return set().union(*map(tape.parameters_behind, hooked))
+            inputs = (edge.position for edge in graph.inputs[position] if edge)
+            hooked |= views.intersection(inputs) if position not in graph.leaves else set()
+    return set().union(*map(graph.parameters_behind, hooked))
 
 
-def _has_tensor_hook(tape: Tape, position: int) -> bool:
+def _has_tensor_hook(graph: Graph, position: int) -> bool:
     """torch does not list these, so we send a gradient through and see if it comes back as is."""
-    if position in tape.leaves:
+    if position in graph.leaves:
         return False  # `clipping` reads a parameter's own hooks at every batch
-    for output, metadata in enumerate(tape.nodes[position]._input_metadata):
-        edge: Any = tape.gradient_edge(Edge(position, output))
+    for output, metadata in enumerate(graph.nodes[position]._input_metadata):
+        edge: Any = graph.gradient_edge(Edge(position, output))
         sent = torch.zeros(metadata.shape, dtype=metadata.dtype, device=metadata.device)
         (received,) = torch.autograd.grad([edge], [edge], [sent], retain_graph=True)
         if received.data_ptr() != sent.data_ptr() or sent._version:

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
-from gradstep.kernels.element import wide
+from gradstep.kernels.element import upcast
 from gradstep.privacy.per_example.convolution import Geometry, Patches
-from gradstep.privacy.per_example.layout import Layout
-from gradstep.privacy.per_example.terms import Lookup, Outer, Term
+from gradstep.privacy.per_example.gradients import ExampleGradients, Lookup, Outer
+from gradstep.privacy.per_example.row_layout import Layout
 
-Maker = Callable[[Tensor], Term | Tensor]
+Maker = Callable[[Tensor], ExampleGradients | Tensor]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Site:
         """Each example's sum over the dimensions along which a weight of `shape` is broadcast."""
         shape = self.shape if shape is None else shape
         padded = (1,) * (x.dim() - len(shape)) + shape
-        sums = self.by_example(wide(x)).sum_to_size(self.examples, *padded)
+        sums = self.by_example(upcast(x)).sum_to_size(self.examples, *padded)
         return sums.reshape(self.examples, *self.shape)
 
     @property
@@ -162,14 +162,14 @@ def frozen_batch_norm(site: Site) -> Maker | None:
     channels = site.shape + (1,) * (len(site.output_shape) - 2)
     if site.index == 2:
         return lambda g: site.summed(g, channels)
-    x, mean = node._saved_input.detach(), wide(node._saved_running_mean).view(channels)
+    x, mean = node._saved_input.detach(), upcast(node._saved_running_mean).view(channels)
     eps = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
-    rstd = (wide(node._saved_running_var) + eps).rsqrt().view(channels)
+    rstd = (upcast(node._saved_running_var) + eps).rsqrt().view(channels)
     return lambda g: site.summed((x - mean).mul_(rstd).mul_(g), channels)
 
 
 def _normalised(x: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
-    rows, rstd = wide(x).reshape(rstd.numel(), -1), rstd.reshape(-1, 1)
+    rows, rstd = upcast(x).reshape(rstd.numel(), -1), rstd.reshape(-1, 1)
     return (rows * rstd if mean is None else (rows - mean.reshape(-1, 1)).mul_(rstd)).view(x.shape)
 
 
@@ -189,7 +189,7 @@ def gain(site: Site) -> Maker | None:
     if not site.is_broadcast:
         return None
     other = (site.node._saved_self if site.index == 1 else site.node._saved_other).detach()
-    return lambda g: site.summed(wide(g) * other)
+    return lambda g: site.summed(upcast(g) * other)
 
 
 @layer_kind("RepeatBackward0")
@@ -199,4 +199,4 @@ def repeat(site: Site) -> Maker | None:
     whole_copies = site.layout.inner % (site.output_shape[0] // first) == 0
     if site.layout.dim != 0 or set(others) - {1} or not whole_copies:
         return None
-    return lambda g: site.rows(wide(g), math.prod(site.shape)).sum(1).view(-1, *site.shape)
+    return lambda g: site.rows(upcast(g), math.prod(site.shape)).sum(1).view(-1, *site.shape)

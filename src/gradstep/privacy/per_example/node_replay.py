@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from gradstep.kernels.element import wide
-from gradstep.privacy.per_example.layout import Layout
+from gradstep.kernels.element import upcast
+from gradstep.privacy.per_example.graph import Edge, Graph
+from gradstep.privacy.per_example.row_layout import Layout
 from gradstep.privacy.per_example.stand_ins import saved_records
-from gradstep.privacy.per_example.tape import Edge, Tape
 
 _ROOM = 2**24  # elements, for the example gradients of all uses together
 
@@ -22,51 +22,51 @@ Place = tuple[int, int]  # a node's position, and which of its inputs is the wei
 
 
 def replay_nodes(
-    tape: Tape, places: Mapping[Place, Edge], layouts: Mapping[int, Layout]
+    graph: Graph, places: Mapping[Place, Edge], layouts: Mapping[int, Layout]
 ) -> dict[Place, Tensor] | None:
     """Every example's gradient at each place, or None if any of them needs the whole graph."""
-    size = tape.examples * sum(math.prod(tape.shape(edge)) for edge in places.values())
-    if size > _ROOM or not all(_is_simple(tape, *each, layouts) for each in places.items()):
+    size = graph.examples * sum(math.prod(graph.shape(edge)) for edge in places.values())
+    if size > _ROOM or not all(_is_simple(graph, *each, layouts) for each in places.items()):
         return None
     positions = sorted({position for position, _ in places})
-    edges = [tape.gradient_edge(Edge(position, 0)) for position in positions]
+    edges = [graph.gradient_edge(Edge(position, 0)) for position in positions]
     gradients = dict(
-        zip(positions, tape.backward(torch.ones_like(tape.losses), edges), strict=True)
+        zip(positions, graph.backward(torch.ones_like(graph.losses), edges), strict=True)
     )
     found = {}
     for position, index in places:
-        values = _each(tape, position, index, gradients[position], layouts[position])
+        values = _each(graph, position, index, gradients[position], layouts[position])
         if values is None:
             return None
         found[position, index] = values
     return found
 
 
-def _is_simple(tape: Tape, place: Place, weight: Edge, layouts: Mapping[int, Layout]) -> bool:
+def _is_simple(graph: Graph, place: Place, weight: Edge, layouts: Mapping[int, Layout]) -> bool:
     """A user's own backward may do anything, such as run autograd itself."""
-    node = tape.nodes[position := place[0]]
+    node = graph.nodes[position := place[0]]
     return (
         position in layouts
         and not isinstance(node, BackwardCFunction)
         and len(node._input_metadata) == 1
-        and tape.is_real(Edge(position, 0))
-        and tape.is_real(weight)
+        and graph.is_real(Edge(position, 0))
+        and graph.is_real(weight)
         # Under checkpointing, each call would compute its whole block again.
         and not any(record.unpack_hook for _, record in saved_records(node))
     )
 
 
 def _each(
-    tape: Tape, position: int, index: int, gradient: Tensor | None, layout: Layout
+    graph: Graph, position: int, index: int, gradient: Tensor | None, layout: Layout
 ) -> Tensor | None:
     # Zero times one example's NaN spoils the others, here or further on. `Replay` keeps them apart.
     if gradient is None or gradient.layout is not torch.strided or not gradient.isfinite().all():
         return None
-    node, weight = tape.nodes[position], tape.inputs[position][index]
+    node, weight = graph.nodes[position], graph.inputs[position][index]
     assert weight is not None
     given = torch.zeros_like(gradient, memory_format=torch.contiguous_format)
     rows, source = (
-        x.unflatten(layout.dim, (layout.outer, tape.examples, layout.inner)).unbind(layout.dim + 1)
+        x.unflatten(layout.dim, (layout.outer, graph.examples, layout.inner)).unbind(layout.dim + 1)
         for x in (given, gradient)
     )
 
@@ -77,7 +77,7 @@ def _each(
         return (
             None
             if result is None
-            else wide(result.to_dense()).sum_to_size(tape.shape(weight)).clone()
+            else upcast(result.to_dense()).sum_to_size(graph.shape(weight)).clone()
         )
 
     if (of_nobody := run()) is None or of_nobody.count_nonzero():

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradstep.privacy.per_example.graph import Edge, Graph
 from gradstep.privacy.per_example.stand_ins import finite_saved_tensors
-from gradstep.privacy.per_example.tape import Edge, Tape
 
 NOBODY, SEVERAL = -1, -2
 
@@ -26,8 +26,8 @@ class Finding(NamedTuple):
     murky: set[int]  # the nodes where a NaN hid some rows
 
 
-def probe(tape: Tape) -> Finding:
-    examples, device = tape.examples, tape.losses.device
+def probe(graph: Graph) -> Finding:
+    examples, device = graph.examples, graph.losses.device
     passes = next(k for k in count(2) if math.comb(k, k // 2) >= examples)
     subsets = islice(combinations(range(passes), passes // 2), examples)
     codes = torch.tensor([sum(1 << bit for bit in subset) for subset in subsets], device="cpu")
@@ -44,20 +44,20 @@ def probe(tape: Tape) -> Finding:
                 before = seen.get(Edge(position, output), lit)
                 seen[Edge(position, output)] = [a | b for a, b in zip(lit, before, strict=True)]
 
-    parameters = list(tape.parameters.values())
-    of_no_example = tape.backward(torch.zeros_like(tape.losses), parameters)
+    parameters = list(graph.parameters.values())
+    of_no_example = graph.backward(torch.zeros_like(graph.losses), parameters)
     is_spoiled = any(g is not None and g.to_dense().isnan().any() for g in of_no_example)
     del of_no_example
     hooks = [
         node.register_prehook(partial(note, position))
-        for position, node in enumerate(tape.nodes)
-        if position not in tape.weights
+        for position, node in enumerate(graph.nodes)
+        if position not in graph.weights
     ]
     try:
-        with finite_saved_tensors(tape) if is_spoiled else nullcontext():
+        with finite_saved_tensors(graph) if is_spoiled else nullcontext():
             for bit in range(passes):
                 taken = (codes >> bit & 1).to(device)
-                tape.backward(uneven_seeds(tape) * taken, parameters)
+                graph.backward(uneven_seeds(graph) * taken, parameters)
     finally:
         for hook in hooks:
             hook.remove()
@@ -66,9 +66,9 @@ def probe(tape: Tape) -> Finding:
     return Finding({edge: [owner[x] for x in lit] for edge, lit in seen.items()}, murky)
 
 
-def uneven_seeds(tape: Tape) -> Tensor:
+def uneven_seeds(graph: Graph) -> Tensor:
     """Weights for the losses under which the gradients of two examples do not cancel."""
-    steps = torch.arange(tape.examples, device=tape.losses.device, dtype=tape.losses.dtype)
+    steps = torch.arange(graph.examples, device=graph.losses.device, dtype=graph.losses.dtype)
     return 0.5 + (steps * 0.6180339887).frac() / 2
 
 

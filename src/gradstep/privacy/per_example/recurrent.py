@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradstep.interop import untraced
+from gradstep.compat.optimizer_hooks import untraced
 
 _earlier: list[bool] = []
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradstep.kernels.element import wide
+from gradstep.kernels.element import upcast
+from gradstep.privacy.per_example.gradients import ExampleGradients
+from gradstep.privacy.per_example.graph import Edge, Graph
 from gradstep.privacy.per_example.stand_ins import finite_saved_tensors
-from gradstep.privacy.per_example.tape import Edge, Tape
-from gradstep.privacy.per_example.terms import Term
 
 
 class Replay:
@@ -22,9 +22,13 @@ class Replay:
     """
 
     def __init__(
-        self, tape: Tape, whole: list[int], behind: list[int], starts: Mapping[Edge, Term]
+        self,
+        graph: Graph,
+        whole: list[int],
+        behind: list[int],
+        starts: Mapping[Edge, ExampleGradients],
     ) -> None:
-        self._tape, self._whole, self._behind, self._starts = tape, whole, behind, starts
+        self._tape, self._whole, self._behind, self._starts = graph, whole, behind, starts
 
     def each(self, retain_graph: bool) -> Iterator[dict[int, Tensor]]:
         """Each example's gradients, by the parameter's index."""
@@ -47,24 +51,26 @@ class Replay:
 
     def _gradients(self, example: int | None, retain_graph: bool) -> dict[int, Tensor]:
         """Of one example or, for None, of no example at all."""
-        tape, found = self._tape, dict[int, Tensor | None]()
+        graph, found = self._tape, dict[int, Tensor | None]()
         if self._behind:
-            outputs: Any = [tape.gradient_edge(edge) for edge in self._starts]
-            seeds = [_start(term, example, tape.shape(edge)) for edge, term in self._starts.items()]
-            inputs = [tape.parameters[i] for i in self._behind]
+            outputs: Any = [graph.gradient_edge(edge) for edge in self._starts]
+            seeds = [
+                _start(term, example, graph.shape(edge)) for edge, term in self._starts.items()
+            ]
+            inputs = [graph.parameters[i] for i in self._behind]
             gradients = torch.autograd.grad(outputs, inputs, seeds, True, allow_unused=True)
             found.update(zip(self._behind, gradients, strict=True))
         if self._whole:
-            taken = torch.zeros_like(tape.losses)
+            taken = torch.zeros_like(graph.losses)
             if example is not None:
                 taken[example] = 1
-            gradients = tape.backward(
-                taken, [tape.parameters[i] for i in self._whole], retain_graph
+            gradients = graph.backward(
+                taken, [graph.parameters[i] for i in self._whole], retain_graph
             )
             found.update(zip(self._whole, gradients, strict=True))
-        return {i: wide(g.to_dense()) for i, g in found.items() if g is not None}
+        return {i: upcast(g.to_dense()) for i, g in found.items() if g is not None}
 
 
-def _start(term: Term, example: int | None, shape: Sequence[int]) -> Tensor:
+def _start(term: ExampleGradients, example: int | None, shape: Sequence[int]) -> Tensor:
     values = term.examples(example or 0, (example or 0) + 1).reshape(shape)
     return torch.zeros_like(values) if example is None else values

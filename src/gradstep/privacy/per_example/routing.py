@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, arange
 
-from gradstep.privacy.per_example.layout import Layout, fitting, tells_apart
+from gradstep.privacy.per_example.graph import COPIES, RESHAPES, Edge, Graph
 from gradstep.privacy.per_example.probe import NOBODY, SEVERAL
-from gradstep.privacy.per_example.tape import COPIES, RESHAPES, Edge, Tape
+from gradstep.privacy.per_example.row_layout import Layout, fitting, tells_apart
 
 _BY_INDEX = (
     *("Index", "UnsafeIndex", "Gather", "Scatter", "MaskedSelect", "MaskedScatter", "Take", "Put"),
@@ -25,14 +25,14 @@ _CONTRACTED = {
 }
 
 
-def goes_by_index(tape: Tape, position: int) -> bool:
-    kind, node, source = tape.kinds[position], tape.nodes[position], tape.inputs[position][:1]
+def goes_by_index(graph: Graph, position: int) -> bool:
+    kind, node, source = graph.kinds[position], graph.nodes[position], graph.inputs[position][:1]
     if not kind.startswith(_BY_INDEX):
         return False
     if kind == "EmbeddingBackward0":
-        return source[0] is None or source[0].position not in tape.weights
+        return source[0] is None or source[0].position not in graph.weights
     if kind == "GatherBackward0":  # picking each example's label
-        rank = len(tape.shape(Edge(position, 0)))
+        rank = len(graph.shape(Edge(position, 0)))
         return rank < 2 or node._saved_dim not in (rank - 1, 2**64 - 1)
     first = node._saved_indices[0] if kind == "IndexBackward0" else None
     if first is not None and first.dim() == 1 and first.element_size() > 1:
@@ -41,32 +41,32 @@ def goes_by_index(tape: Tape, position: int) -> bool:
     return True
 
 
-def goes_by_value(tape: Tape, position: int, owners: Mapping[Edge, list[Tensor]]) -> bool:
+def goes_by_value(graph: Graph, position: int, owners: Mapping[Edge, list[Tensor]]) -> bool:
     """Whether only the values of a mask or a matrix keep the examples' rows apart here.
 
     `owners` has those of the node's output, and of its inputs that are not shared.
     """
-    kind, output = tape.kinds[position], Edge(position, 0)
+    kind, output = graph.kinds[position], Edge(position, 0)
     if kind in _VIEWS or "BatchNorm" in kind:  # instance norm runs as one row of many channels
         return False
-    after = _layouts(owners.get(output, []), tape.examples)
+    after = _layouts(owners.get(output, []), graph.examples)
     if len(after) > 1:
         return True  # a matrix of pairs of examples, of which only the diagonal counted this time
-    for index, edge in enumerate(tape.inputs[position]):
+    for index, edge in enumerate(graph.inputs[position]):
         if edge is None or edge not in owners:
             continue
-        shape, owned = tape.shape(edge), [bool((x != SEVERAL).all()) for x in owners[edge]]
-        if len(shape) > 1 and shape[0] == 1 and shape[1] != tape.examples:
+        shape, owned = graph.shape(edge), [bool((x != SEVERAL).all()) for x in owners[edge]]
+        if len(shape) > 1 and shape[0] == 1 and shape[1] != graph.examples:
             return True  # all examples are packed into one row
         dim = _CONTRACTED.get(kind, {}).get(index)
         if dim is not None and owned[dim] and sum(owned) == 1:
             return True
-        added = len(tape.shape(output)) - len(shape)
+        added = len(graph.shape(output)) - len(shape)
         if kind in _BROADCASTS and added:
             return True
         is_reached = (owners[edge][0] != NOBODY).any()
         if after and is_reached and any(owned) and not kind.startswith(_STATIC):
-            before = _layouts(owners[edge], tape.examples)
+            before = _layouts(owners[edge], graph.examples)
             if not any(_keeps_rows(kind, each, after[0]) for each in before):
                 return True
     return False

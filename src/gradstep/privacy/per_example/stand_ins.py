@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from gradstep.kernels.checks import span
-from gradstep.privacy.per_example.tape import Tape
+from gradstep.privacy.per_example.graph import Graph
 
 _ONLY_COMPARE = ("Minimum", "Maximum", "Clamp", "Hardtanh", "Threshold")
 
 
 @contextmanager
-def finite_saved_tensors(tape: Tape) -> Iterator[None]:
+def finite_saved_tensors(graph: Graph) -> Iterator[None]:
     """Finite numbers stand in for NaNs and infinities.
 
     The stand-ins reach only the gradient of the example that they belong to. A mask of -inf, which
     a sound example may have, works as before.
     """
     with ExitStack() as undo:
-        for node, kind in zip(tape.nodes, tape.kinds, strict=True):
+        for node, kind in zip(graph.nodes, graph.kinds, strict=True):
             for name, saved in () if kind.startswith(_ONLY_COMPARE) else saved_tensors(node):
                 memory = _memory(saved)
                 if not (memory.sum().isfinite() or memory.isfinite().all()):
@@ -31,11 +31,11 @@ def finite_saved_tensors(tape: Tape) -> Iterator[None]:
 
 
 @contextmanager
-def zeros_filled(tape: Tape) -> Iterator[bool]:
+def zeros_filled(graph: Graph) -> Iterator[bool]:
     """Uneven numbers stand in for trainable factors that are all zero. Says if there are any."""
     with ExitStack() as undo:
         found = False
-        for node in tape.nodes:
+        for node in graph.nodes:
             for _, saved in saved_tensors(node):
                 if saved.requires_grad and not (memory := _memory(saved)).any():
                     undo.callback(memory.copy_, memory.clone())

@@ -1,0 +1,1 @@
+"""Everything that leans on torch's internals: private names, the compiler, DDP and FSDP."""

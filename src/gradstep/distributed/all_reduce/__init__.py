@@ -1,0 +1,4 @@
+"""One process for each replica.
+
+A step runs `strategy` -> `overlap` -> `protocol` (its messages) -> `reducer` -> `buckets`.
+"""

@@ -1,0 +1,122 @@
+"""A copy of a model that follows the original."""
+
+import copy
+import threading
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from gradstep.compat.optimizer_hooks import untraced
+from gradstep.step.parameters import Parameters
+
+_mark = attrgetter("_version", "requires_grad")
+_hooks = attrgetter("_backward_hooks")
+_PLAIN = {bool, int, float, str}
+_kind = attrgetter("shape", "dtype", "requires_grad")
+
+
+class DeviceReplica:
+    """Whenever a module of the copy is called from outside, it first takes its original's values.
+
+    So a load, a clamp through `.data`, `eval()` or a new dropout rate needs no word to the copies.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        for name, parameter in model.named_parameters():
+            if is_lazy(parameter):
+                raise ValueError(f"{name} has no values yet: run the model once before copying it")
+        self._device = device
+        self.copy = copy.deepcopy(model).to(device)
+        self.copy.zero_grad()
+        self._originals = dict(zip(self.copy.modules(), model.modules(), strict=True))
+        self._sources: list[Tensor] = list(model.parameters())
+        self._counterparts = dict(zip(map(id, self._sources), self.copy.parameters(), strict=True))
+        self._seen = list(map(_mark, self._sources))
+        self._depths: dict[int, int] = {}  # of calls, by thread
+        for module in self.copy.modules():
+            module.register_forward_pre_hook(self._enter, prepend=True)
+            module.register_forward_hook(self._leave, always_call=True)
+
+    def counterparts(self, roster: Parameters) -> list[Tensor]:
+        found: list[Any] = list(map(self._counterparts.get, map(id, roster.parameters)))
+        if not all(map(is_not, found, repeat(None))):
+            raise ValueError(
+                f"{roster.names[[x is None for x in found].index(True)]} was not in the model that "
+                "gs.Towers copied. Build the optimizer on that model, and the towers after any "
+                "change to its layers."
+            )
+        if any(map(_hooks, roster.parameters)):  # such as a pruning mask, which a copy loses
+            for counterpart, hooks in zip(found, map(_hooks, roster.parameters), strict=True):
+                if hooks is not None and counterpart._backward_hooks is not hooks:
+                    counterpart._backward_hooks = hooks
+        return found
+
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        """Takes the weights whose versions have moved, for code that reads them without a call.
+
+        This write is one that autograd sees, so a graph of the old weights raises.
+        """
+        marks = list(map(_mark, self._sources))
+        if marks == self._seen:
+            return
+        targets: list[Tensor] = list(self._counterparts.values())
+        _follow(targets, self._sources)
+        written = [now[0] != before[0] for now, before in zip(marks, self._seen, strict=True)]
+        if any(written):
+            torch._foreach_copy_([*compress(targets, written)], [*compress(self._sources, written)])
+        self._seen = marks
+
+    @untraced
+    def _enter(self, module: nn.Module, arguments: Any) -> None:
+        thread = threading.get_ident()
+        self._depths[thread] = depth = self._depths.get(thread, 0) + 1
+        if depth == 1:
+            self._refresh(module)
+
+    @untraced
+    def _leave(self, module: nn.Module, arguments: Any, output: Any) -> None:
+        thread = threading.get_ident()
+        if (depth := self._depths.pop(thread, 1) - 1) > 0:
+            self._depths[thread] = depth
+
+    @torch.no_grad()
+    def _refresh(self, root: nn.Module) -> None:
+        targets: list[Any] = []
+        sources: list[Any] = []
+        for module in root.modules():
+            original = self._originals[module]
+            vars(module).update(item for item in vars(original).items() if type(item[1]) in _PLAIN)
+            for name, source in original._parameters.items():
+                if source is not None:
+                    targets.append(module._parameters.get(name))
+                    sources.append(source)
+            for name, buffer in original._buffers.items():
+                own = module._buffers.get(name)
+                if own is not None and buffer is not None and _kind(own) == _kind(buffer):
+                    targets.append(own)
+                    sources.append(buffer)
+                elif buffer is not None:  # a cache that the first tower has filled or grown
+                    module._buffers[name] = buffer.to(self._device, copy=True)
+        if targets:
+            _follow(targets, sources)
+            # Through .data, an earlier forward pass of this step keeps its graph.
+            torch._foreach_copy_([target.data for target in targets], sources)
+
+
+def _follow(targets: list[Any], sources: list[Tensor]) -> None:
+    """Freezes and unfreezes as the originals are. Any other change of theirs is refused."""
+    if all(map(is_not, targets, repeat(None))) and [*map(_kind, targets)] == [*map(_kind, sources)]:
+        return
+    for target, source in zip(targets, sources, strict=True):
+        if target is None or (target.shape, target.dtype) != (source.shape, source.dtype):
+            raise RuntimeError(
+                f"the model's {source.dtype} tensor of shape {tuple(source.shape)} was added, "
+                "resized or cast after gs.Towers copied it. Build the towers afterwards."
+            )
+        if isinstance(target, nn.Parameter):
+            target.requires_grad_(source.requires_grad)

@@ -1,0 +1,313 @@
+"""The first server. It also decides for all of them, so that they take one and the same step.
+
+A gradient joins a queue only once every server has pinned its part. So a worker that dies in
+mid-push counts on all servers or on none.
+"""
+
+import copy
+import itertools
+import math
+import secrets
+import threading
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayError
+
+from gradstep.distributed.model_tensors import first_difference
+from gradstep.distributed.parameter_server.messages import (
+    NAMESPACE,
+    Books,
+    Player,
+    Push,
+    Ref,
+    Reply,
+    Terms,
+)
+from gradstep.distributed.parameter_server.quorum import Quorum, Ticket, Verdict
+from gradstep.distributed.parameter_server.shard import Shard
+from gradstep.kernels.executor import NORM
+from gradstep.kernels.measurement import Measurement
+from gradstep.step.report import Report
+
+_POLL = 0.2  # seconds between a waiting worker's looks at who is alive
+
+
+@dataclass
+class _Seat:
+    """What the chief keeps of one player."""
+
+    player: Player
+    books: Books
+    servers: list[int]  # those that hold some of its weights
+    rest_of_model: Ref  # the first worker's buffers and other parameters
+    weights: list[Ref] | None = None  # the latest snapshot
+    rates: list[float] = field(default_factory=list)  # of the last update
+    last_load: tuple[int, int] | None = None  # the counts of the checkpoint
+    version_at_load: int = 0
+    is_amended: bool = False
+    loaders: set[str] = field(default_factory=set)
+
+
+class Chief:
+    """Each call runs in a thread of its own, and one that waits holds no other up."""
+
+    def __init__(self, name: str, terms: Terms, timeout: float, patience: float) -> None:
+        self._terms, self._timeout, self._patience = terms, timeout, patience
+        self._quorum = Quorum(terms.workers, terms.aggregate)
+        self._own = Shard(0, terms.aggregate)
+        # These end with the chief. Their names are for `ray list actors`.
+        actor: Any = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Shard)
+        named = partial(actor.options, namespace=NAMESPACE)
+        self._others = {
+            i: named(name=f"{name}/{i}/{secrets.token_hex(4)}").remote(i, terms.aggregate)
+            for i in range(1, terms.servers)
+        }
+        self._seats: dict[int, _Seat] = {}
+        self._heard: dict[str, float] = {}  # when each worker last showed that it lives
+        self._numbers = itertools.count()
+        self._pushes: dict[Ticket, Push] = {}
+        self._replies: dict[Ticket, Reply | None] = {}  # for those that wait; None is "stale"
+        self._changed = threading.Condition()
+        self._fault: str | None = None  # why the servers can no longer be trusted
+
+    def beat(self, worker: str) -> None:
+        self._heard[worker] = time.monotonic()
+
+    def leave(self, worker: str) -> None:
+        self._heard[worker] = -math.inf
+
+    def greet(self, terms: Terms) -> float:
+        """Returns the silence, in seconds, after which a worker is taken for dead."""
+        if terms != self._terms:
+            raise ValueError(
+                f"these servers run with {self._terms}, and this worker asks for {terms}. Use "
+                "another name, or call shutdown() first."
+            )
+        return self._patience
+
+    def join(self, worker: str, number: int, description: list[str]) -> Reply | None:
+        """The player's weights and the rest of its model, or None if no worker has brought them."""
+        with self._turn():
+            if (seat := self._seats.get(number)) is None:
+                return None
+            if difference := first_difference(seat.player.description, description):
+                raise ValueError(
+                    f"this worker's model or optimizer differs from the servers': where they have "
+                    f"{difference[0]}, it has {difference[1]}"
+                )
+            self.beat(worker)
+            self._quorum.set_live({worker, *self._quorum.live})
+            everything = self._on_servers(seat, "weights", number, True)
+            reply = self._reply(number, weights=_joined(everything))
+            return reply._replace(asked_for=[seat.rest_of_model])
+
+    def add_player(self, number: int, player: Player, weights: dict[int, Ref], rest: Any) -> None:
+        with self._turn():
+            if number not in self._seats:
+                seat = _Seat(player, player.books, sorted(weights), ray.put(rest))
+                self._on_servers(seat, "add_player", number, player, refs=weights)
+                self._seats[number] = seat
+
+    def push(self, worker: str, number: int, push: Push) -> Reply:
+        ticket, quorum = Ticket(worker, next(self._numbers)), self._quorum
+        if push.version in (None, quorum.versions[number]):
+            self._stage(self._seats[number], ticket, push)
+        with self._turn():
+            version = quorum.versions[number] if push.version is None else push.version
+            self._pushes[ticket] = push._replace(parcels={})
+            match quorum.offer(number, ticket, version):
+                case Verdict.QUEUED:
+                    return self._reply(number, [], push.loss_scale)
+                case Verdict.COMPLETE:
+                    return self._update(number)
+                case Verdict.WAIT if reply := self._wait(number, ticket):
+                    return reply
+            self._discard([ticket])
+            return self._reply(number, None, push.loss_scale, stale=True)
+
+    def read_state(self, number: int, keys: Collection[str] | None) -> Reply:
+        with self._turn():
+            state = self._on_servers(self._seats[number], "read_state", number, keys)
+            return self._reply(number)._replace(asked_for=_joined(state))
+
+    def write_state(
+        self, worker: str, number: int, books: Books, state: dict[int, Ref], amends: bool
+    ) -> tuple[int, bool]:
+        """Returns the version that the checkpoint is, and whether this call put it in place.
+
+        Every worker runs the same program, so all load the same checkpoint. Only the first does
+        anything, or one that starts late would undo the others' work. The same goes for the call
+        that `amends` a load with weights that were loaded after it.
+        """
+        with self._turn():
+            seat, counts = self._seats[number], (books.progress.updates, books.progress.skips)
+            is_first = not seat.is_amended if amends else worker in seat.loaders
+            is_first = is_first or counts != seat.last_load
+            if is_first:
+                with self._writing():
+                    self._on_servers(seat, "write_state", number, refs=state)
+                tickets = self._quorum.take(number)
+                self._discard(tickets)
+                self._release(tickets, None)
+                self._quorum.versions[number] += 1
+                seat.books, seat.last_load, seat.loaders = books, counts, set()
+                seat.is_amended = amends
+                seat.version_at_load, seat.rates = self._quorum.versions[number], []
+            seat.loaders.add(worker)
+            return seat.version_at_load, is_first
+
+    # An update
+
+    def _update(self, number: int) -> Reply:
+        seat, tickets = self._seats[number], self._quorum.take(number)
+        pushes, (progress, scaler) = [self._pushes.pop(ticket) for ticket in tickets], seat.books
+        counts = progress.updates, progress.skips
+        loss_scale = max(push.loss_scale or 0 for push in pushes)
+        examples = sum(push.examples for push in pushes)
+        with self._writing():
+            reading = pushes[-1].timetable.at(progress.updates)
+            terms = [(t, push.unit, push.examples) for t, push in zip(tickets, pushes, strict=True)]
+            found = self._on_servers(seat, "measure", number, terms, reading, not progress.updates)
+            statistics, present = (np.sum(part, axis=0) for part in zip(*found, strict=True))
+            norm = math.hypot(*statistics[:, NORM]) if examples else math.nan
+            weights = _joined(self._on_servers(seat, "update", number, norm))
+        seat.weights, report = weights, Report(counts)
+        if examples:
+            rows = seat.player.names, seat.player.sizes, present.astype(bool).tolist()
+            unscale = pushes[0].unit / examples
+            report = Report(counts, loss_scale or 1.0, Measurement(norm, statistics), unscale, rows)
+            progress.count(report.applied)
+            if loss_scale:
+                scaler.adapt(report.applied)
+        if report.applied:
+            self._quorum.versions[number] += 1
+            seat.rates = reading.rates
+        reply = self._reply(number)._replace(report=report)
+        self._release(tickets, reply)
+        return reply
+
+    def _wait(self, number: int, ticket: Ticket) -> Reply | None:
+        quorum, start = self._quorum, time.monotonic()
+        last_hope = start  # a replacement gets a moment to arrive
+        self._replies[ticket] = None
+        try:
+            while quorum.is_waiting(ticket):
+                now = time.monotonic()
+                heard = self._heard.copy()
+                quorum.set_live(w for w, when in heard.items() if now - when < self._patience)
+                for stuck in quorum.deadlocked():
+                    quorum.withdraw(stuck)
+                    self._changed.notify_all()
+                if not quorum.is_waiting(ticket):
+                    break
+                last_hope = now if quorum.can_complete(number) else last_hope
+                if now - last_hope > self._patience or now - start > self._timeout:
+                    quorum.withdraw(ticket)
+                    self._discard([ticket])
+                    raise RuntimeError(self._why_no_update(is_lost=last_hope < now))
+                self._changed.wait(_POLL)
+            self._check_health()
+            return self._replies[ticket]
+        finally:
+            del self._replies[ticket]
+
+    def _why_no_update(self, is_lost: bool) -> str:
+        quorum = self._quorum
+        need = (
+            f"an update needs {quorum.aggregate} gradients, and {len(quorum.live)} of "
+            f"{quorum.workers} workers are alive"
+        )
+        if is_lost:
+            return f"the quorum is lost: {need}. Start replacements, or resume from a checkpoint."
+        return f"no quorum came within timeout={self._timeout:g} s: {need}"
+
+    def _release(self, tickets: list[Ticket], reply: Reply | None) -> None:
+        self._replies.update(dict.fromkeys(self._replies.keys() & tickets, reply))
+        self._changed.notify_all()
+
+    def _reply(
+        self,
+        number: int,
+        weights: list[Ref] | None = None,
+        loss_scale: float | None = None,
+        stale: bool = False,
+    ) -> Reply:
+        seat = self._seats[number]
+        if weights is None:
+            weights = seat.weights or _joined(self._on_servers(seat, "weights", number))
+            seat.weights = weights
+        progress, scaler = seat.books
+        report = Report((progress.updates, progress.skips), loss_scale or 1.0, stale=stale)
+        books = Books(copy.copy(progress), copy.copy(scaler))  # a reply outlives the lock
+        return Reply(self._quorum.versions[number], books, report, weights, seat.rates)
+
+    # The servers
+
+    def _stage(self, seat: _Seat, ticket: Ticket, push: Push) -> None:
+        if not all(self._on_servers(seat, "stage", ticket, refs=push.parcels)):
+            self._discard([ticket])
+            raise RuntimeError("a gradient was lost on its way, with its worker or its machine")
+
+    def _discard(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            self._pushes.pop(ticket, None)
+        self._own.discard(tickets)
+        for other in self._others.values():
+            other.discard.remote(tickets)
+
+    def _on_servers(
+        self, seat: _Seat, method: str, *arguments: Any, refs: Mapping[int, Ref] | None = None
+    ) -> list[Any]:
+        """Calls all of a player's servers at once. Each may get a reference of its own, too."""
+
+        def given(server: int) -> tuple[Any, ...]:
+            return arguments if refs is None else (*arguments, [refs[server]])
+
+        try:
+            calls = [getattr(self._others[i], method).remote(*given(i)) for i in seat.servers if i]
+            own = [getattr(self._own, method)(*given(0))] if 0 in seat.servers else []
+            return own + (ray.get(calls, timeout=self._timeout) if calls else [])
+        except RayError as error:
+            self._break(f"one of them has died or failed ({error})")
+            raise RuntimeError(self._fault) from None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._changed:
+            self._check_health()
+            yield
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After an error inside, some servers may have written and others not."""
+        for seat in self._seats.values():
+            seat.weights = None
+        try:
+            yield
+        except Exception as error:
+            self._break(f"a change of their weights failed halfway ({error!r})")
+            raise
+
+    def _break(self, cause: str) -> None:
+        with self._changed:
+            self._fault = self._fault or (
+                f"the parameter servers have stopped, because {cause}. Call shutdown(), and "
+                "resume from a checkpoint."
+            )
+            for number in self._seats:
+                self._release(self._quorum.take(number), None)
+
+    def _check_health(self) -> None:
+        if self._fault is not None:
+            raise RuntimeError(self._fault)
+
+
+def _joined(lists: list[list[Ref]]) -> list[Ref]:
+    return list(itertools.chain.from_iterable(lists))

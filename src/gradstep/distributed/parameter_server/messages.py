@@ -1,0 +1,138 @@
+"""What workers and servers send each other. A `row` is a parameter's position in its optimizer."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradstep.aliases import Schedule
+from gradstep.distributed.model_tensors import bits
+from gradstep.kernels.element import DECAY, RATE, Rule
+from gradstep.optim.hyperparameters import Hyperparameters
+from gradstep.ranges import FRACTION, NOT_NEGATIVE
+from gradstep.step.loss_scale import LossScaler
+from gradstep.step.progress import Progress
+from gradstep.step.report import Report
+from gradstep.step.state import Entry
+
+Ref = Any  # a ray.ObjectRef
+NAMESPACE = "gradstep"  # so that workers find the servers from any Ray job
+
+
+class Packed(NamedTuple):
+    """A tensor as a NumPy array, which Ray's object store takes in one copy and serves in none."""
+
+    bits: NDArray[Any]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Packed":
+        return cls(bits(tensor.detach().to_dense().cpu().contiguous()).numpy(), tensor.dtype)
+
+    def tensor(self) -> Tensor:
+        """Only for reading: its memory may be the store's."""
+        tensor = torch.from_dlpack(self.bits)  # type: ignore[attr-defined]
+        if self.dtype.is_complex:
+            return torch.view_as_complex(tensor.view(self.dtype.to_real()))
+        return tensor.view(self.dtype)
+
+
+def pack_entry(entry: Entry, keys: Collection[str] | None = None) -> Entry:
+    return {
+        key: Packed.of(value) if isinstance(value, Tensor) else value
+        for key, value in entry.items()
+        if keys is None or key in keys
+    }
+
+
+def unpack_entry(entry: Entry) -> Entry:
+    return {k: v.tensor().clone() if isinstance(v, Packed) else v for k, v in entry.items()}
+
+
+class Terms(NamedTuple):
+    """What all workers of one set of servers must agree on."""
+
+    workers: int
+    aggregate: int
+    servers: int
+    asynchronous: bool
+
+
+class Place(NamedTuple):
+    """Where a parameter lives. Players that share it give the same place."""
+
+    server: int
+    slot: int
+
+
+class Books(NamedTuple):
+    progress: Progress
+    scaler: LossScaler
+
+
+class Player(NamedTuple):
+    """An optimizer, as its servers know it."""
+
+    description: list[str]
+    rule: Rule
+    backend: str
+    places: list[Place]
+    names: list[str]
+    groups: list[int]
+    sizes: list[int]
+    books: Books
+
+
+# What a worker wrote to its weights, by row: where (None is everywhere), and the values there.
+Writes = dict[int, tuple[Packed | None, Packed]]
+
+
+class Parcel(NamedTuple):
+    """The part of a gradient that goes to one server, by row."""
+
+    gradients: dict[int, Packed]
+    trainable: set[int]
+    writes: Writes
+
+
+class Timetable(NamedTuple):
+    """A step's settings. An asynchronous worker cannot know the count that its schedules need."""
+
+    reading: Hyperparameters
+    rates: Sequence[Schedule | None] = ()
+    decay: Schedule | None = None
+
+    def at(self, updates: int) -> Hyperparameters:
+        scalars, rates = list(self.reading.scalars), list(self.reading.rates)
+        width = len(scalars) // len(rates)
+        for group, schedule in enumerate(self.rates):
+            if schedule is not None:
+                rates[group] = NOT_NEGATIVE.check("the learning rate lr", schedule(updates))
+        scalars[RATE::width] = rates
+        if self.decay is not None:
+            scalars[DECAY::width] = [FRACTION.check("average", self.decay(updates))] * len(rates)
+        return self.reading._replace(scalars=scalars, rates=rates)
+
+
+class Push(NamedTuple):
+    """A gradient. As in `Gradients`, its weighted sum is `unit` times its tensors."""
+
+    version: int | None  # of the weights that it came from; None if any will do
+    unit: float
+    examples: float
+    loss_scale: float | None
+    timetable: Timetable
+    parcels: dict[int, Ref]  # by server
+
+
+class Reply(NamedTuple):
+    """Where a player stands. Its tensors leave the chief as references, and arrive as values."""
+
+    version: int
+    books: Books
+    report: Report
+    weights: list[Any]  # dicts by row. Empty if the worker's own are still current.
+    rates: list[float]  # of the last update, if there was one
+    asked_for: Sequence[Any] = ()  # the rest of the model, or the state

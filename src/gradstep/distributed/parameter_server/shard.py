@@ -1,0 +1,163 @@
+"""One server's tensors, and the two passes over them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+
+import numpy as np
+import ray
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradstep.distributed.parameter_server.messages import (
+    Packed,
+    Parcel,
+    Player,
+    Ref,
+    pack_entry,
+    unpack_entry,
+)
+from gradstep.distributed.parameter_server.quorum import Ticket
+from gradstep.kernels.measurement import Measurement
+from gradstep.optim.hyperparameters import Hyperparameters
+from gradstep.step import players
+from gradstep.step.gradients import Buffers, Gradients, spreads_of
+from gradstep.step.parameters import Parameters
+from gradstep.step.state import Entries, State, share_masters
+from gradstep.step.strategy import Strategy
+
+
+class Shard:
+    """The chief makes one call at a time. Only `stage` and `discard` may come in between."""
+
+    def __init__(self, server: int, aggregate: int) -> None:
+        self._server, self._replica = server, Strategy()
+        self._replica.count = aggregate
+        self._weights: dict[int, Tensor] = {}  # by slot
+        self._players: dict[int, _Part] = {}
+        self._staged: dict[Ticket, Parcel] = {}
+        self._buffers = Buffers()
+
+    def add_player(self, number: int, player: Player, weights: list[Ref]) -> None:
+        values, rows = ray.get(weights[0]), {}
+        for row, (server, slot) in enumerate(player.places):
+            if server == self._server:
+                if slot not in self._weights:
+                    self._weights[slot] = values[row].tensor().clone()
+                rows[row] = self._weights[slot]
+        self._players[number] = _Part(player, rows, self._replica)
+
+    def stage(self, ticket: Ticket, parcel: list[Ref]) -> bool:
+        """Pins a gradient in this machine's store, where it then outlives its worker."""
+        with suppress(ray.exceptions.ObjectLostError):
+            self._staged[ticket] = ray.get(parcel[0])
+        return ticket in self._staged
+
+    def discard(self, tickets: Iterable[Ticket]) -> None:
+        for ticket in tickets:
+            self._staged.pop(ticket, None)
+
+    @torch.no_grad()
+    def measure(
+        self,
+        number: int,
+        terms: Sequence[tuple[Ticket, float, float]],
+        reading: Hyperparameters,
+        first: bool,
+    ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """Pass 1 over the sum of the terms, each a ticket, its unit and its examples.
+
+        Returns the statistics and the presence of all the player's rows, in the first term's unit.
+        """
+        part = self._players[number]
+        parcels = [self._staged.pop(ticket) for ticket, _, _ in terms]
+        for parcel in parcels:
+            part.write(parcel)
+        trainable = set().union(*(parcel.trainable for parcel in parcels))
+        for row, weight in part.weights.items():
+            weight.requires_grad = row in trainable
+        found = [
+            Gradients(part.roster.parameters, part.in_order(parcel.gradients), unit, examples)
+            for parcel, (_, unit, examples) in zip(parcels, terms, strict=True)
+        ]
+        total = found[0]
+        if len(found) > 1:
+            total = Gradients.empty_like(total)
+            total.buffers = self._buffers
+            for term in found:
+                total.add(term)
+            if part.rule.reads_spread:
+                total.spreads = spreads_of(total, found)
+        return part.measure(total, reading, first)
+
+    def update(self, number: int, norm: float) -> list[Ref]:
+        """Pass 2, under the norm over all servers. Returns the new weights."""
+        self._players[number].update(norm)
+        return self.weights(number)
+
+    def weights(self, number: int, everything: bool = False) -> list[Ref]:
+        """A snapshot. Weights that no player has ever changed are left out, unless asked for."""
+        changed = set().union(*(part.changed for part in self._players.values()))
+        rows = self._players[number].weights.items()
+        return [ray.put({r: Packed.of(w) for r, w in rows if everything or w in changed})]
+
+    def read_state(self, number: int, keys: Collection[str] | None) -> list[Ref]:
+        part = self._players[number]
+        entries = {row: part._entries.get(weight, {}) for row, weight in part.weights.items()}
+        return [ray.put({row: pack_entry(entry, keys) for row, entry in entries.items() if entry})]
+
+    @torch.no_grad()
+    def write_state(self, number: int, state: list[Ref]) -> None:
+        part = self._players[number]
+        parcel, entries = ray.get(state[0])
+        part.write(parcel)
+        loaded = {part.weights[row]: unpack_entry(entry) for row, entry in entries.items()}
+        share_masters(loaded, part._entries)
+        part._entries = defaultdict(dict, loaded)
+
+
+class _Part:
+    """The rows of one player that live on one server."""
+
+    def __init__(self, player: Player, weights: dict[int, Tensor], replica: Strategy) -> None:
+        self.rule, self.weights, self._rows = player.rule, weights, len(player.places)
+        self.changed: set[Tensor] = set()
+        self.roster = Parameters()
+        self.roster.parameters = list(weights.values())
+        self.roster.names = [player.names[row] for row in weights]
+        self.roster.groups = [player.groups[row] for row in weights]
+        self._entries: Entries = defaultdict(dict)
+        self._state = State(player.rule, player.backend, replica)
+        players.register(self)
+
+    def in_order(self, gradients: dict[int, Packed]) -> list[Tensor | None]:
+        return [gradients[row].tensor() if row in gradients else None for row in self.weights]
+
+    def write(self, parcel: Parcel) -> None:
+        for row, (where, values) in parcel.writes.items():
+            self.changed.add(weight := self.weights[row])
+            if where is None:
+                weight.copy_(values.tensor())
+            else:
+                weight[where.tensor()] = values.tensor()
+
+    def measure(
+        self, found: Gradients, reading: Hyperparameters, first: bool
+    ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        present = [gradient is not None for gradient in found.tensors]
+        self.changed.update(w for w, here in zip(found.parameters, present, strict=True) if here)
+        unscale = found.unscale() if found.examples else 1.0
+        self._table = self._state.prepare(self._entries, self.roster, reading, present, first)
+        self._state.feed(found, present, reading, unscale)
+        statistics, presence = np.zeros((self._rows, 3)), np.zeros(self._rows, bool)
+        statistics[list(self.weights)] = self._table.measure().read_statistics()
+        presence[list(self.weights)] = present
+        return statistics, presence
+
+    def update(self, norm: float) -> None:
+        self._table.update(Measurement(norm, np.empty(0)))
+        if np.isfinite(norm):
+            self._state.confirm()
+        else:
+            self._state.take_back(self._entries)

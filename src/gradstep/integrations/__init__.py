@@ -1,0 +1,1 @@
+"""Other packages that gradstep writes to."""

@@ -1,0 +1,132 @@
+"""Writes what steps did to TensorBoard."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradstep.compat import dtensor
+from gradstep.extras import require
+from gradstep.kernels.element import upcast
+from gradstep.ranges import check_count
+from gradstep.step.gradients import Gradients
+from gradstep.step.parameters import Parameters
+from gradstep.step.report import Report
+
+_BINS = 64
+_NORMALISATION = (
+    nn.modules.batchnorm._NormBase,
+    nn.GroupNorm,
+    nn.LayerNorm,
+    nn.RMSNorm,
+)
+
+
+class TensorBoard:
+    """Summaries of every `every`-th applied update, in a folder or through a `SummaryWriter`.
+
+    Tags start with `name`. Optimizers that share this object are numbered from the second on.
+    The parameters of normalisation layers are left out unless `normalisation` is set.
+    """
+
+    def __init__(
+        self,
+        folder_or_writer: Any,
+        every: int = 100,
+        *,
+        name: str = "gradstep",
+        normalisation: bool = False,
+    ) -> None:
+        self.every = check_count("every", every)
+        self.name, self.normalisation = name, normalisation
+        self._players = 0
+        self._folder: str | None = None
+        if isinstance(folder_or_writer, str | os.PathLike):
+            self._folder = os.fspath(folder_or_writer)
+            require("torch.utils.tensorboard", "tensorboard")
+            os.makedirs(self._folder, exist_ok=True)
+        elif hasattr(folder_or_writer, "add_scalar"):
+            self.writer = folder_or_writer
+        else:
+            raise TypeError(f"TensorBoard takes a folder or a writer, not {folder_or_writer!r}")
+
+    @cached_property
+    def writer(self) -> Any:
+        """Opened when it is first needed, so that a rank that never writes leaves no file."""
+        return require("torch.utils.tensorboard", "tensorboard").SummaryWriter(self._folder)
+
+    def close(self) -> None:
+        """Closes a writer that this object opened. Each summary is flushed in any case."""
+        if self._folder is not None and "writer" in vars(self):
+            self.writer.close()
+
+    def new_prefix(self) -> str:
+        self._players += 1
+        return self.name if self._players == 1 else f"{self.name}_{self._players}"
+
+    def is_due(self, updates: int) -> bool:
+        return updates % self.every == 0
+
+    def write(
+        self,
+        prefix: str,
+        report: Report,
+        rates: Sequence[float],
+        gradients: Gradients,
+        roster: Parameters,
+    ) -> None:
+        if not report.applied:
+            return
+        scalars = {"grad_norm": report.grad_norm, "loss_scale": report.loss_scale}
+        scalars |= {"skips": report.skips, "lr": rates[0]}
+        scalars |= {f"lr/group_{i}": rate for i, rate in enumerate(rates) if i > 0}
+        for tag, value in scalars.items():
+            self.writer.add_scalar(f"{prefix}/{tag}", value, report.updates)
+        left_out = set() if self.normalisation else _normalising(roster)
+        for name, parameter, gradient in zip(
+            roster.names, roster.parameters, gradients.tensors, strict=True
+        ):
+            if name not in report.tensors or parameter in left_out:
+                continue
+            mean = report.tensors[name].mean_abs
+            self.writer.add_scalar(f"{prefix}/mean_abs/{name}", mean, report.updates)
+            if gradient is not None and (local := dtensor.local(gradient)).numel():
+                self._write_histogram(f"{prefix}/abs/{name}", local, gradients.unscale(), report)
+        self.writer.flush()
+
+    def _write_histogram(self, tag: str, gradient: Tensor, unscale: float, report: Report) -> None:
+        """Counts on the gradient's device, so that only the bins cross to the host."""
+        magnitudes = upcast(gradient.detach().to_dense()).abs()
+        low, high = map(float, magnitudes.aminmax())
+        relative = magnitudes.div_(high or 1).flatten()
+        counts = torch.bincount((relative * _BINS).clamp_(max=_BINS - 1).byte(), minlength=_BINS)
+        top = high * unscale
+        self.writer.add_histogram_raw(
+            tag,
+            min=low * unscale,
+            max=top,
+            num=relative.numel(),
+            sum=float(relative.sum()) * top,
+            sum_squares=float(relative.square_().sum()) * top * top,
+            bucket_limits=[top * (i + 1) / _BINS for i in range(_BINS)],
+            bucket_counts=counts.tolist(),
+            global_step=report.updates,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TensorBoard":
+        """An open file cannot be copied, so a copied optimizer writes here, under a new prefix."""
+        return self
+
+
+def _normalising(roster: Parameters) -> set[Tensor]:
+    return {
+        parameter
+        for layer in roster.layers
+        # Model libraries define classes of their own, such as LlamaRMSNorm.
+        if isinstance(layer, _NORMALISATION)
+        or type(layer).__name__.endswith(("LayerNorm", "RMSNorm"))
+        for parameter in layer.parameters(recurse=False)
+    }

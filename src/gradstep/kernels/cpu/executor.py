@@ -1,0 +1,141 @@
+"""The CPU back end: compiled kernels, run over chunks of the table on torch's own threads.
+
+Numba's `prange` would start a second pool, whose idle threads spin against torch's.
+"""
+
+import ctypes
+import math
+import operator
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradstep.kernels.cpu import loops as kernels
+from gradstep.kernels.element import Variant
+from gradstep.kernels.executor import AddressReader, Executor, Inputs, Row
+
+CHUNK_SIZE = 16_384  # elements
+CHUNK_OVERHEAD = 256  # what starting a chunk costs, in elements
+GRAIN = 49_152  # the least work, in elements, that pays for waking another thread
+
+_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
+    sys.platform, "libtorch_cpu.so"
+)
+# Part of torch's stable C interface. ctypes releases the GIL around the call.
+parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
+
+_DATA_PTR = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
+
+Launch = Callable[[], int]
+
+
+class NumbaExecutor(Executor):
+    def __init__(self, rows: dict[int, Row], inputs: Inputs) -> None:
+        super().__init__(rows, inputs)
+        # Kernels hold the addresses of all these arrays, so they live as long as the executor.
+        self._addresses = self.addresses()
+        self._statistics = np.zeros((len(inputs.steps), 3))
+        self._norm = ctypes.c_double()
+        parts = [self._cut(indices) for indices in self.variants.values()]
+        self._chunks = np.concatenate(parts)
+        views = np.split(self._chunks, np.cumsum([len(part) for part in parts])[:-1])
+        self._jobs = {
+            variant: (self._job(chunks), int(chunks["position"][-1]) + _cost(chunks[-1:])[0])
+            for variant, chunks in zip(self.variants, views, strict=True)
+            if len(chunks)
+        }
+        self._whole = self._job(self._chunks)
+        self._total = partial(kernels.total_kernel().ctypes, self._whole.ctypes.data)
+        self._launches: dict[tuple[bool, bool], tuple[list[Launch], list[Launch]]] = {}
+
+    @staticmethod
+    def address_reader(count: int) -> AddressReader:
+        """Calls `data_ptr` as Inductor's CPU kernels do, without Python's cost for each call."""
+        get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
+        context = (ctypes.c_int64 * (3 + count))(get_item, _DATA_PTR, count)
+        results = memoryview(context).cast("B")[24:]
+        kernel = _HOLDING_THE_GIL(kernels.address_kernel().address)
+
+        def read(tensors: list[Tensor]) -> bytes:
+            assert len(tensors) == count
+            kernel(tensors, context)
+            return results.tobytes()
+
+        return read
+
+    def measure(self) -> tuple[float, NDArray[np.float64]]:
+        key = self.inputs.widened, self.inputs.some_idle
+        if key not in self._launches:
+            self._launches[key] = self._compile()
+        measures, self._updates = self._launches[key]
+        for launch in measures:
+            launch()
+        return self._total(), self._statistics.copy()
+
+    def update(self, norm: float | Tensor) -> None:
+        self._norm.value = norm = float(norm)
+        if math.isfinite(norm):
+            # No bytecode runs between the launches, so Ctrl-C cannot part them.
+            list(map(operator.call, self._updates))
+
+    def _compile(self) -> tuple[list[Launch], list[Launch]]:
+        """Both passes, so that whatever can fail does so before anything is written."""
+        measures = [
+            self._launch(kernels.measure_kernel(self.inputs.gradient_dtype(variant.dtype)), variant)
+            for variant in self._jobs
+        ]
+        updates = [
+            self._launch(kernels.update_kernel(self.program(variant, moves), moves), variant)
+            for variant, moves in self.passes()
+            if variant in self._jobs
+        ]
+        return measures, updates
+
+    def _launch(self, kernel: Any, variant: Variant) -> Launch:
+        job, work = self._jobs[variant]
+        bounds = map(ctypes.c_int64, (0, work, GRAIN))
+        return partial(
+            parallel_for, *bounds, *map(ctypes.c_void_p, (kernel.address, job.ctypes.data))
+        )
+
+    def _cut(self, indices: list[int]) -> NDArray[Any]:
+        """Cuts rows into chunks, whose bounds depend on nothing but the rows' sizes."""
+        sizes = np.array([self.rows[i].weight.numel() for i in indices], np.int64)
+        groups = np.array([self.rows[i].group for i in indices], np.int64)
+        counts = -(-sizes // CHUNK_SIZE)
+        owner = np.repeat(np.arange(len(indices)), counts)
+        chunks = np.zeros(len(owner), kernels.CHUNK)
+        chunks["row"] = np.array(indices)[owner]
+        chunks["start"] = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * CHUNK_SIZE
+        chunks["stop"] = np.minimum(chunks["start"] + CHUNK_SIZE, sizes[owner])
+        chunks["addresses"] = _address_of_rows(self._addresses, chunks["row"])
+        chunks["scalars"] = _address_of_rows(self.inputs.scalars, groups[owner])
+        chunks["position"] = _cost(chunks).cumsum() - _cost(chunks)
+        return chunks
+
+    def _job(self, chunks: NDArray[Any]) -> NDArray[Any]:
+        job = np.zeros(1, kernels.JOB)
+        job["chunks"], job["chunk_count"] = chunks.ctypes.data, len(chunks)
+        job["rows"] = len(self.inputs.steps)
+        job["gradients"] = self.inputs.gradient_addresses.ctypes.data
+        job["steps"] = self.inputs.steps.ctypes.data
+        job["statistics"] = self._statistics.ctypes.data
+        job["norm"] = ctypes.addressof(self._norm)
+        job["unscale"] = self.inputs.unscale.ctypes.data
+        return job
+
+
+def _cost(chunks: NDArray[Any]) -> NDArray[np.int64]:
+    return np.asarray(chunks["stop"] - chunks["start"] + CHUNK_OVERHEAD)
+
+
+def _address_of_rows(matrix: NDArray[Any], rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    return matrix.ctypes.data + rows * matrix.strides[0]

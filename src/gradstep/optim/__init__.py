@@ -1,0 +1,1 @@
+"""The interface of `torch.optim`: parameter groups, hyperparameters and checkpoints."""

@@ -1,0 +1,201 @@
+"""Which tensors of a graph all examples share, and where each example's rows lie in the others.
+
+Nothing is assumed about batch dimensions. It is measured, and remembered for later graphs of the
+same form. Rows that mix look just like a table that all examples share: a trial tells them apart.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from gradstep.privacy.per_example import routing
+from gradstep.privacy.per_example.graph import Edge, Graph
+from gradstep.privacy.per_example.probe import NOBODY, SEVERAL, probe, row_sizes, uneven_seeds
+from gradstep.privacy.per_example.row_layout import Layout, fitting, tells_apart
+from gradstep.privacy.per_example.stand_ins import zeros_filled
+
+_REMEMBERED = 256  # forms of graph
+
+
+@dataclass
+class BatchLayout:
+    examples: int
+    shared: set[int] = field(default_factory=set)  # these nodes reach several examples' losses
+    suspects: set[int] = field(default_factory=set)  # those, and any that would but for a zero
+    layouts: dict[int, Layout] = field(default_factory=dict)  # of nodes that take a shared input
+    silent: set[int] = field(default_factory=set)  # no example's loss depends on these
+    unproven: dict[int, Tensor] = field(default_factory=dict)  # rows that left a layout open
+    reusable: bool = True
+    broadcast: list[list[bool]] = field(default_factory=list)  # which sizes of `shared` are 1
+    shapes: list[tuple[int, ...]] | None = None  # of all nodes, if other lengths may move rows
+
+
+class Surveyor:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, BatchLayout] = {}
+
+    def survey(self, graph: Graph, roots: Sequence[nn.Module]) -> BatchLayout:
+        if graph.examples == 1:
+            return BatchLayout(1)  # an ordinary backward pass is that example's gradient
+        form = _form(graph, roots)
+        known = self._known.pop(form, None)
+        found = None if known is None else _reuse(known, graph)
+        if found is None:
+            found = _measure(graph)
+            found.suspects, found.broadcast = set(found.shared), _ones(graph, found.shared)
+            if found.silent:
+                # No gradient passes a layer of zeros, but its own is made of what lies behind it.
+                with zeros_filled(graph) as has_zeros:
+                    found.suspects |= _measure(graph).shared if has_zeros else set()
+            known = found
+        assert known is not None
+        self._known[form] = known
+        if len(self._known) > _REMEMBERED:
+            del self._known[next(iter(self._known))]
+        return found
+
+
+def _measure(graph: Graph) -> BatchLayout:
+    finding, found = probe(graph), BatchLayout(graph.examples)
+    outputs: dict[int, list[list[Tensor]]] = {}
+    for edge, owners in finding.owners.items():
+        if any((along != NOBODY).any() for along in owners):
+            outputs.setdefault(edge.position, []).append(owners)
+    shared, stretches = set(graph.weights), True
+    for position, inputs in enumerate(graph.inputs):
+        if position in shared:
+            continue
+        edges = [edge for edge in inputs if edge]
+        own = [edge for edge in edges if edge.position not in shared]
+        is_all_shared = found.silent.issuperset(edge.position for edge in own)
+        if position not in outputs:
+            if position in finding.murky:
+                found.reusable = False
+            else:
+                found.silent.add(position)
+        elif is_all_shared and any(map(_has_several, outputs[position])):
+            # What lies behind a silent input is shared too, though no gradient shows it yet.
+            joining = {position}.union(*(graph.behind(edge.position) for edge in own)) - shared
+            found.shared |= joining
+            shared |= joining
+        else:
+            if len(own) < len(edges):
+                _find_layout(found, position, finding.owners.get(Edge(position, 0), []))
+            # Examples that come first only because a dimension before them is 1 may not stay first.
+            shape = graph.shape(Edge(position, 0))
+            if shape[:1] == (1,) and next((n for n in shape if n > 1), 1) == graph.examples:
+                stretches = False
+            near = {e: finding.owners[e] for e in (*own, Edge(position, 0)) if e in finding.owners}
+            found.reusable = found.reusable and not routing.goes_by_value(graph, position, near)
+    if not stretches or any(layout.outer > 1 for layout in found.layouts.values()):
+        found.shapes = _shapes(graph)
+    return found
+
+
+def _has_several(owners: list[Tensor]) -> bool:
+    return all((along == SEVERAL).any() for along in owners)
+
+
+def _find_layout(found: BatchLayout, position: int, owners: list[Tensor]) -> None:
+    layouts = fitting(owners, found.examples)
+    if not layouts:
+        found.reusable = False
+        return
+    layout = found.layouts[position] = layouts[0]
+    along = owners[layout.dim]
+    if layouts[-1].dim != layout.dim or not tells_apart(along):
+        found.reusable = False
+    elif len(layouts) > 1:
+        found.unproven[position] = along == NOBODY
+
+
+def _reuse(known: BatchLayout, graph: Graph) -> BatchLayout | None:
+    """What an earlier probe says about this graph, if it says enough."""
+    if not known.reusable or graph.examples > known.examples:
+        return None
+    if known.shapes is not None and not _only_batch_differs(known.shapes, known.examples, graph):
+        return None
+    if known.shared and _ones(graph, known.shared) != known.broadcast:
+        return None  # one row of positions for all may have become a row for each
+    layouts = {}
+    for position, layout in known.layouts.items():
+        rows, rest = divmod(graph.shape(Edge(position, 0))[layout.dim], graph.examples)
+        same_rows = rows == layout.rows
+        if position in known.unproven and not (same_rows and graph.examples == known.examples):
+            return None
+        # Where each example's rows were seen to lie together, their number may change.
+        together = known.shapes is None and layout.inner > 1
+        if rest or not (same_rows or (together and rows)):
+            return None
+        layouts[position] = layout._replace(inner=rows // layout.outer)
+    if any(
+        routing.goes_by_index(graph, p) for p in range(len(graph.nodes)) if p not in known.shared
+    ):
+        return None
+    if (known.silent or known.unproven) and _has_woken(known, graph):
+        return None
+    return BatchLayout(graph.examples, known.shared, known.suspects, layouts, known.silent)
+
+
+def _ones(graph: Graph, positions: set[int]) -> list[list[bool]]:
+    return [[size == 1 for size in graph.shape(Edge(i, 0))] for i in sorted(positions)]
+
+
+def _shapes(graph: Graph) -> list[tuple[int, ...]]:
+    return [graph.shape(Edge(position, 0)) for position in range(len(graph.nodes))]
+
+
+def _only_batch_differs(shapes: list[tuple[int, ...]], examples: int, graph: Graph) -> bool:
+    """Rows of 2 words x 3 sentences number as many as of 3 x 2, but lie elsewhere."""
+    return all(
+        len(old) == len(new)
+        and all(a == b or a * graph.examples == b * examples for a, b in zip(old, new, strict=True))
+        for old, new in zip(shapes, _shapes(graph), strict=True)
+        if old != new
+    )
+
+
+def _has_woken(known: BatchLayout, graph: Graph) -> bool:
+    """Whether a gradient now reaches where none did, as when a zero-initialised layer has moved."""
+    edges = [
+        Edge(position, output)
+        for position in (*known.silent, *known.unproven)
+        for output in range(len(graph.nodes[position]._input_metadata))
+    ]
+    gradients = graph.backward(uneven_seeds(graph), list(map(graph.gradient_edge, edges)))
+    for (position, _), gradient in zip(edges, gradients, strict=True):
+        if gradient is not None and gradient.numel():
+            sizes = row_sizes(gradient)
+            if position in known.unproven:
+                sizes = [sizes[known.layouts[position].dim][known.unproven[position]]]
+            if (sizes[0] != 0).any():
+                return True
+    return False
+
+
+def _form(graph: Graph, roots: Sequence[nn.Module]) -> Hashable:
+    """All about a graph that decides which rows meet, apart from the sizes."""
+    settings = []
+    for kind, node in zip(graph.kinds, graph.nodes, strict=True):
+        if kind not in _settings_by_kind:
+            # A setting that is a tensor has a raw twin.
+            found = (
+                x for x in _SETTINGS if hasattr(type(node), x) and not hasattr(node, f"_raw{x}")
+            )
+            _settings_by_kind[kind] = tuple(found)
+        if names := _settings_by_kind[kind]:
+            values = tuple(getattr(node, name) for name in names)
+            # Bounds along another dimension follow the length of a sequence, and cut no example.
+            settings.append(
+                values[:1] if kind.startswith(("Slice", "Select")) and values[0] != 0 else values
+            )
+    modes = tuple(layer.training for root in roots for layer in root.modules())
+    return (*graph.kinds,), (*graph.inputs,), (*graph.leaves.values(),), (*settings,), modes
+
+
+_SETTINGS = [
+    f"_saved_{name}"
+    for name in ("dim", "dims", "dim0", "dim1", "shifts", "start", "end", "index", "split_sizes")
+]
+_settings_by_kind: dict[str, tuple[str, ...]] = {}

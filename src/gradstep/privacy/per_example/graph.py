@@ -1,0 +1,98 @@
+"""The part of a loss's autograd graph that leads to the private parameters.
+
+Reading the graph, and not hooking layers, is what lets no use of a weight escape: each one is an
+edge that leads to its parameter.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+# Nodes that pass a tensor on with the same elements, in the same order or transposed.
+COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0"}
+RESHAPES = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "UnsqueezeBackward0"}
+RESHAPES |= {f"SqueezeBackward{i}" for i in range(3)}
+TRANSPOSE = "TBackward0"
+_PASSING = COPIES | RESHAPES | {TRANSPOSE}
+
+
+class Edge(NamedTuple):
+    position: int
+    output: int
+
+
+class Graph:
+    """Nodes stand after their inputs. An input that leads to no private parameter is None."""
+
+    def __init__(self, losses: Tensor, parameters: Sequence[Tensor]) -> None:
+        self.losses, self.examples = losses, len(losses)
+        self.nodes: list[Any] = []
+        self.kinds: list[str] = []
+        self.inputs: list[tuple[Edge | None, ...]] = []
+        self.parameters: dict[int, Tensor] = {}  # by index in the optimizer
+        self.leaves: dict[int, int] = {}  # from position to that index
+        self.weights: set[int] = set()  # the leaves, and mere casts and views of them
+        if losses.grad_fn is not None:
+            self._walk(
+                losses.grad_fn, {id(p): i for i, p in enumerate(parameters) if p.requires_grad}
+            )
+
+    def operations(self) -> Iterator[Any]:
+        return (node for i, node in enumerate(self.nodes) if i not in self.weights)
+
+    def shape(self, edge: Edge) -> tuple[int, ...]:
+        return tuple(self.nodes[edge.position]._input_metadata[edge.output].shape)
+
+    def is_real(self, edge: Edge) -> bool:
+        return not self.nodes[edge.position]._input_metadata[edge.output].dtype.is_complex
+
+    def gradient_edge(self, edge: Edge) -> GradientEdge:
+        return GradientEdge(self.nodes[edge.position], edge.output)
+
+    def parameters_behind(self, position: int) -> set[int]:
+        return {self.leaves[i] for i in self.behind(position) if i in self.leaves}
+
+    def behind(self, position: int) -> set[int]:
+        """The node, and all that it is computed from."""
+        seen, pending = {position}, [position]
+        for current in pending:
+            fresh = {edge.position for edge in self.inputs[current] if edge} - seen
+            seen |= fresh
+            pending += fresh
+        return seen
+
+    def backward(self, seeds: Tensor, inputs: Sequence[Any], retain_graph: bool = True) -> Any:
+        """The gradient of the losses, weighted by `seeds`, at parameters or edges."""
+        return torch.autograd.grad(self.losses, inputs, seeds, retain_graph, allow_unused=True)
+
+    def _walk(self, root: Any, indices: dict[int, int]) -> None:
+        positions: dict[Any, int | None] = {None: None}
+        stack: list[tuple[Any, Any]] = [(root, None)]
+        while stack:
+            node, children = stack.pop()
+            if node in positions:
+                continue
+            if children is None:
+                stack.append((node, children := node.next_functions))
+                stack += [(child, None) for child, _ in children if child not in positions]
+                continue
+            inputs = tuple(
+                None if (at := positions[child]) is None else Edge(at, output)
+                for child, output in children
+            )
+            kind, position = type(node).__name__, len(self.nodes)
+            index = indices.get(id(node.variable)) if kind == "AccumulateGrad" else None
+            if index is None and not any(inputs):
+                positions[node] = None
+                continue
+            if index is not None:
+                self.leaves[position], self.parameters[index] = index, node.variable
+            if index is not None or (kind in _PASSING and inputs[0].position in self.weights):  # type: ignore[union-attr]
+                self.weights.add(position)
+            positions[node] = position
+            self.nodes.append(node)
+            self.kinds.append(kind)
+            self.inputs.append(inputs)

@@ -1,0 +1,72 @@
+"""Compiles the Triton kernels for an architecture, with no GPU, and prints what their PTX holds.
+
+This is a program of its own because the other tests turn Triton's interpreter on.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from test_custom_rules import every_operation
+from test_rule_matrix import RULES
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import gradstep as gs
+from gradstep.kernels.cuda import kernels
+from gradstep.kernels.cuda.executor import OPTIONS
+from gradstep.kernels.cuda.source import span_function, triton_dtype
+from gradstep.kernels.element import HALF, TRAINABLE, Rule, Variant
+
+TYPES = dict.fromkeys(["layout", "owners", "inputs"], "*i64") | {"width": "i32", "first": "i32"}
+TYPES |= dict.fromkeys(["partials", "statistics", "norm_at"], "*fp64")
+WIDE = r"\.global[.\w]*\.(?:v4\.[bfu]32|v2\.[bfu]64)"
+
+
+def describe(kernel, architecture, **constants):
+    signature = {name: TYPES.get(name, "constexpr") for name in kernel.arg_names}
+    target = GPUTarget("cuda", architecture, 32)
+    ptx = triton.compile(ASTSource(kernel, signature, constants), target, OPTIONS).asm["ptx"]
+    return {
+        "wide loads": len(re.findall("ld" + WIDE, ptx)),
+        "wide stores": len(re.findall("st" + WIDE, ptx)),
+        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+    }
+
+
+def programs():
+    for name, settings in RULES.items():
+        opt = gs.optimizer(name, [torch.zeros(1)], **settings)
+        (layout,) = opt._settings.read(opt, 0).layouts
+        for dtype in TRAINABLE:
+            yield f"{name} {dtype}", Variant(opt._rule, layout.flags, dtype, True).program(dtype)
+    for dtype in HALF:
+        variant = Variant(opt._rule, layout.flags, dtype, True)
+        yield f"accumulated {dtype}", variant.program(torch.float32)
+        yield f"idle {dtype}", variant.program(None)
+    custom = Variant(Rule.read(every_operation, {}), (), torch.float32, False)
+    yield "a user's rule", custom.program(torch.float32)
+
+
+def main(architecture):
+    found = {"total": describe(kernels.total, architecture) | {"loads": 0, "stores": 0}}
+    for dtype in TRAINABLE:
+        # A thread holds 8 elements, so a column takes half as many wide accesses as it has bytes.
+        expected = {"loads": dtype.itemsize // 2, "stores": 0}
+        description = describe(kernels.measure, architecture, DTYPE=triton_dtype(dtype))
+        found[f"measure {dtype}"] = description | expected
+    for label, program in programs():
+        loaded = [each.literal for each in program.instructions if each.op == "load"]
+        found[label] = describe(
+            kernels.update, architecture, SPAN=span_function(program), WANTS_GRADIENT=0 in loaded
+        ) | {
+            "loads": sum(program.dtypes[column].itemsize // 2 for column in loaded),
+            "stores": sum(program.dtypes[column].itemsize // 2 for column, _ in program.stores),
+        }
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
