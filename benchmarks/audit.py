@@ -89,9 +89,8 @@ def audit(masked: bool, runs: int) -> tuple[float, int, int, float]:
     return results[0][0][1], hits, alarms, lower_bound(hits, alarms, runs)
 
 
-def pass_every_trial(trial: Trial, level: float, due: set):
-    trial.players |= due
-    return True
+def pass_every_trial(trial: Trial, level: float):
+    return
     yield
 
 

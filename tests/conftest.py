@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,10 @@ import gradstep as gs
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every search for a bare parameter's module would walk all imported packages
 
 
 def pytest_runtest_setup(item):

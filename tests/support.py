@@ -6,6 +6,9 @@ import io
 import torch
 from torch import nn
 
+import gradstep as gs
+
+CLASSES = [kind for kind in vars(gs).values() if isinstance(kind, type) and hasattr(kind, "rule")]
 HALVES = [torch.float16, torch.bfloat16]
 
 

@@ -15,7 +15,6 @@ REASONS = {
     "fp16, clip, average": None,
     "a dynamic scale": "depends on the data",
     "GlowAdam2": "GlowAdam2",
-    "bare parameters": "must see the model's layers",
     "players that overlap": "without shard=True",
     "privacy": "a private optimizer cannot use",
 }
@@ -48,7 +47,7 @@ def _players(row, model, replicas, private):
     if row == "a dynamic scale":
         options["loss_scale"] = gs.DynamicScale()
     kind = gs.GlowAdam2 if row == "GlowAdam2" else gs.Adam
-    shares = {"bare parameters": [model.parameters()], "players that overlap": [model, model[0]]}
+    shares = {"players that overlap": [model, model[0]]}
     return [kind(share, **options) for share in shares.get(row, [model])]
 
 

@@ -39,11 +39,11 @@ def describe(kernel, architecture, **constants):
 def programs():
     for name, settings in RULES.items():
         opt = gs.optimizer(name, [torch.zeros(1)], **settings)
-        (layout,) = opt._settings.read(opt, 0).layouts
+        (layout,) = opt._prepare().groups
         for dtype in TRAINABLE:
-            yield f"{name} {dtype}", Variant(opt._rule, layout.flags, dtype, True).program(dtype)
+            yield f"{name} {dtype}", Variant(layout.rule, layout.flags, dtype, True).program(dtype)
     for dtype in HALF:
-        variant = Variant(opt._rule, layout.flags, dtype, True)
+        variant = Variant(layout.rule, layout.flags, dtype, True)
         yield f"accumulated {dtype}", variant.program(torch.float32)
         yield f"idle {dtype}", variant.program(None)
     custom = Variant(Rule.read(every_operation, {}), (), torch.float32, False)

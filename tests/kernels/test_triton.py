@@ -103,7 +103,7 @@ def test_offsets_do_not_wrap():
     w = nn.Parameter(torch.zeros(size, device=DEVICE))
     opt, w.grad = gs.SGD([w], lr=1, backend="triton"), torch.ones_like(w)
     opt.step()
-    (executor,) = opt._state._table._executors
+    (executor,) = opt._engine.state._table._executors
     row = executor._layout[0]
     row[triton_kernels.FIRST_CHUNK.value] -= chunk
     row[triton_kernels.END_CHUNK.value] -= chunk + 1  # so that no partial sum is read for it

@@ -475,9 +475,7 @@ RANDOM = {
 
 @either_form
 @pytest.mark.parametrize("name", RANDOM)
-def test_random_programs_pass_and_get_the_draws_that_they_would_have_got(name, form, monkeypatch):
-    monkeypatch.setattr(gs.privacy.checks.draws, "_PATIENCE", 200)
-
+def test_random_programs_pass_and_get_the_draws_that_they_would_have_got(name, form):
     def seeded(function, *arguments):
         torch.manual_seed(1), random.seed(1), np.random.seed(1)
         return function(model, lambda m, x: squares(m, RANDOM[name](x)), *arguments)

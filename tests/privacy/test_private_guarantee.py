@@ -11,14 +11,13 @@ import pytest
 import scipy.stats
 import torch
 from private_support import FORMS, SEED
-from support import assert_identical, mlp, snapshot, through_disk
+from support import CLASSES, assert_identical, mlp, snapshot, through_disk
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import gradstep as gs
 from gradstep.privacy import gaussian
 from gradstep.privacy.randomness import Stream
-from gradstep.rules import CLASSES
 
 DELTA = 1e-5
 DATA = torch.linspace(-9, 9, 160).sin().view(40, 4)
@@ -459,17 +458,16 @@ def test_an_empty_lot_cannot_be_passed_over():
     model, opt, privacy = setup(lot_size=0.5, seed=1)
     with pytest.raises(RuntimeError, match="passed over with no step"):
         for lot in privacy.lots(DATA, steps=50):
-            for x in lot:
-                opt.minimize(losses_of(model, x))
+            if list(lot):
+                opt.minimize(partial(losses_of, model), lot=lot)
 
 
 def test_a_state_saved_between_two_releases_is_not_charged_twice():
     model, opt, privacy = setup(lot_size=40)
     for lot in privacy.lots(DATA, steps=3):
-        for x in lot:
-            opt.minimize(losses_of(model, x))
-            saved = opt.state_dict()
-            opt.minimize(losses_of(model, x))
+        opt.minimize(partial(losses_of, model), lot=lot)
+        saved = opt.state_dict()
+        opt.minimize(partial(losses_of, model), lot=lot)
     opt.load_state_dict(saved)
     assert privacy.epsilon(DELTA) == true_epsilon((1, 2 / math.sqrt(2), 3))
 
@@ -492,7 +490,6 @@ REFUSED = {
     "for private training": lambda m, opt, p: gs.SGD(mlp()).minimize(m, lot=[]),
     "takes a function": lambda m, opt, p: opt.minimize(losses_of(m, DATA), lot=[]),
     "noise must be": lambda m, opt, p: setattr(p, "noise", -1),
-    "pass a module": lambda m, opt, p: gs.SGD(m.parameters(), privacy=p),
     "has 39 examples": lambda m, opt, p: p.lots(DATA[1:], 1),
     "lot_size": lambda m, opt, p: gs.Privacy(10, 11, 1, 1),
     "delta": lambda m, opt, p: p.epsilon(0),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from reference_rules import reference
 from support import (
+    CLASSES,
     HALVES,
     assert_identical,
     linear_loss,
@@ -15,7 +16,6 @@ from support import (
 from torch import nn
 
 import gradstep as gs
-from gradstep.rules import CLASSES
 
 # Settings under which each rule uses all of its state.
 RULES = {

@@ -67,14 +67,15 @@ def test_a_step_without_a_gradient_does_nothing_and_chooses_no_way():
     assert (w.item(), opt.report.updates, opt.report.skips, len(opt.state)) == (1, 0, 0, 0)
 
 
-def test_a_single_backward_is_not_copied_and_is_let_go():
-    w, seen = vector(1.0, 2.0, dtype=torch.bfloat16), []
-    w.register_hook(lambda gradient: seen.append(weakref.ref(gradient)))
+def test_a_single_backward_is_not_copied_and_is_cleared():
+    w, addresses = vector(1.0, 2.0, dtype=torch.bfloat16), []
+    w.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
     opt = gs.AdamW([w], clip_norm=1)
     opt.backward(w.square().sum())
-    assert seen[0]() is not None and w.grad is None
+    assert [w.grad.data_ptr()] == addresses
+    gradient = weakref.ref(w.grad)
     opt.step()
-    assert seen[0]() is None
+    assert gradient() is None is w.grad
     opt.step()
     assert opt.report.updates == 1
 
@@ -91,13 +92,6 @@ def test_a_penalty_a_retained_graph_and_a_checkpoint_match_autograd():
     loss = y.square().mean() + (slope.norm(dim=1) - 1).square().mean()
     expected = torch.autograd.grad(loss, list(model.parameters()))
     torch.testing.assert_close(list(opt.gradients().values()), list(expected))
-
-
-def test_reentrant_checkpointing_is_refused():
-    block, head = nn.Linear(4, 4), nn.Linear(4, 1)
-    loss = head(checkpoint(block, torch.randn(2, 4, requires_grad=True), use_reentrant=True)).sum()
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        gs.SGD([block, head]).backward(loss)
 
 
 def test_gradients_can_be_edited_and_applied(backend):
@@ -127,27 +121,6 @@ def test_zero_grad_lets_kept_gradients_go():
     opt.zero_grad()
     opt.minimize(lambda: w.sum())
     opt.minimize([w.sum()])
-    assert w.item() == -2
-
-
-def test_the_two_ways_do_not_mix():
-    w = vector(0.0)
-    opt = gs.SGD([w], lr=1)
-    w.sum().backward()
-    opt.step()
-    opt.zero_grad()
-    with pytest.raises(RuntimeError, match="mix"):
-        opt.backward(w.sum())
-
-    opt.load_state_dict(opt.state_dict())  # clears the choice
-    opt.minimize(w.sum())
-    for with_kept in False, True:
-        opt.zero_grad()
-        if with_kept:
-            opt.backward(w.sum())
-        w.sum().backward()
-        with pytest.raises(RuntimeError, match="mix"):
-            opt.step()
     assert w.item() == -2
 
 

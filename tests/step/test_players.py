@@ -100,8 +100,7 @@ def test_a_torch_optimizer_may_own_the_grad():
     w = vector(0.0)
     ours, theirs = gs.SGD([w], lr=1), torch.optim.SGD([w], lr=1)
     (10 * w).sum().backward()
-    with pytest.warns(UserWarning, match="another optimizer"):
-        ours.minimize(w.sum())
+    ours.minimize(w.sum())
     theirs.step()
     assert w.item() == -11
 

@@ -1,16 +1,11 @@
 """Parameters that are DTensors, as under FSDP2: each rank steps its shard, under one norm."""
 
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-
-from gradstep.kernels.measurement import join_shards
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 
@@ -58,32 +53,3 @@ def drop_gathered(parameters: Sequence[Tensor]) -> None:
     if any_sharded(parameters):
         for module in fsdp_modules():
             module.reshard()
-
-
-def reducer(parameters: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
-    """A function that turns statistics of local shards into those of whole tensors."""
-    rows: dict[tuple[int, Any], list[int]] = defaultdict(list)
-    for i, parameter in enumerate(parameters):
-        if is_sharded(parameter):
-            for axis, placement in enumerate(parameter.placements):
-                if not placement.is_replicate():
-                    rows[axis, parameter.device_mesh].append(i)
-    if not any_sharded(parameters):
-        return None
-
-    @cache
-    def selections(device: torch.device) -> list[Tensor]:
-        """Indexing with a list would copy it to a GPU at every step, and wait for that."""
-        return [torch.tensor(indices, device=device) for indices in rows.values()]
-
-    def reduce(statistics: Tensor) -> Tensor:
-        for (axis, mesh), indices in zip(rows, selections(statistics.device), strict=True):
-            mine = statistics.index_select(0, indices).to(mesh.device_type)
-            # Gathering, unlike a reduction, gives every rank the same bits and keeps a NaN.
-            shards = [torch.empty_like(mine) for _ in range(mesh.size(axis))]
-            dist.all_gather(shards, mine, group=mesh.get_group(axis))
-            whole = join_shards(torch.stack(shards).to(statistics.device))
-            statistics.index_copy_(0, indices, whole)
-        return statistics
-
-    return reduce

@@ -1,35 +1,35 @@
-"""What torch's hooks, profiler, compiler and checkpointing expect of an optimizer."""
+"""What torch's hooks, profiler and distributed checkpoints expect of an optimizer."""
 
 import sys
 from collections.abc import Callable
 from functools import wraps
 from traceback import walk_stack
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-P = ParamSpec("P")
-R = TypeVar("R")
+from gradstep.compat.compile import frame_compiler, untraced
+from gradstep.compat.internals import find
+
 StateDict = dict[str, Any]
 
-_profiler_enabled = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
-# Set inside a compiled function, also in the frames that it runs as they are. Their callees would
-# be compiled, although `is_dynamo_compiling` says no.
-_frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
+# If torch hides one of these, we take it that someone always watches.
+_global_pre_hooks = find(".optim.optimizer:_global_optimizer_pre_hooks", [None] * 99)
+_global_post_hooks = find(".optim.optimizer:_global_optimizer_post_hooks", [None])
+_profiler_enabled = find(".autograd:_profiler_enabled", lambda: True)
+_hooks_for_torch: list[Any] = []
 
 
-def untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """Keeps `torch.compile` out, without importing it into a program that does not use it."""
-    disabled = torch._compile._disable_dynamo(function)
+def register_hook_for_torch(hook: Callable[..., None]) -> None:
+    """A global step pre-hook that our own optimizers need not run."""
+    _hooks_for_torch.append(register_optimizer_step_pre_hook(hook))
 
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        compiled = is_dynamo_compiling() or _frame_compiler() is not None
-        return (disabled if compiled else function)(*args, **kwargs)
 
-    return call
+def has_pre_hooks(optimizer: Any) -> bool:
+    is_hooked = optimizer._optimizer_step_pre_hooks
+    return bool(is_hooked) or len(_global_pre_hooks) > len(_hooks_for_torch)
 
 
 def step_method(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,11 +40,11 @@ def step_method(step: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if (
             is_dynamo_compiling()
-            or _frame_compiler() is not None
+            or frame_compiler() is not None
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
+            or len(_global_pre_hooks) > len(_hooks_for_torch)
+            or _global_post_hooks
             or _profiler_enabled()
         ):
             return watched(self, *args, **kwargs)
@@ -54,10 +54,9 @@ def step_method(step: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def is_intercepted(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> bool:
-    """Whether a hook or a subclass runs its own code before `step`."""
-    hooks = optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
-    return bool(hooks) or type(optimizer).step is not step
+def take_over_unscaling(optimizer: Any) -> None:
+    """A `GradScaler` then calls every step, and leaves its scale in `optimizer.grad_scale`."""
+    optimizer._step_supports_amp_scaling = True
 
 
 def is_probe(optimizer: torch.optim.Optimizer) -> bool:
@@ -89,20 +88,20 @@ def write_through(cls: type) -> None:
         cls.__setattr__ = assign  # type: ignore[assignment]
 
 
-def save_with_hooks(optimizer: Any, save: Callable[[Any], StateDict]) -> StateDict:
+def save_with_hooks(optimizer: Any, save: Callable[[], StateDict]) -> StateDict:
     for before in optimizer._optimizer_state_dict_pre_hooks.values():
         before(optimizer)
-    saved = save(optimizer)
+    saved = save()
     for after in optimizer._optimizer_state_dict_post_hooks.values():
         saved = after(optimizer, saved) or saved
     return saved
 
 
-def load_with_hooks(optimizer: Any, load: Callable[[Any, StateDict], None], saved: Any) -> None:
+def load_with_hooks(optimizer: Any, load: Callable[[StateDict], None], saved: Any) -> None:
     for before in optimizer._optimizer_load_state_dict_pre_hooks.values():
         saved = dict(saved)
         saved = before(optimizer, saved) or saved
-    load(optimizer, saved)
+    load(saved)
     for after in optimizer._optimizer_load_state_dict_post_hooks.values():
         after(optimizer)
 

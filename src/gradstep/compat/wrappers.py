@@ -1,74 +1,116 @@
-"""Finds wrappers that reduce gradients through `.grad`, which `opt.backward` would bypass."""
+"""DDP and FSDP, which average gradients over ranks during the backward pass."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from enum import Enum, auto
 from functools import cache
-from operator import attrgetter
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradstep.compat import dtensor
-from gradstep.step.parameters import Parameters
+from gradstep.compat.compile import untraced
+from gradstep.compat.heap import live_objects
 
-# DDP leaves no mark on its parameters. So we search the heap once for each parameter's sake,
+
+class _Next(Enum):
+    """What DDP does with the gradients of the next backward pass."""
+
+    REDUCES = auto()
+    KEEPS = auto()  # under `no_sync`
+    MISSES = auto()  # it reduces one backward pass for each forward pass
+
+
+# DDP leaves no mark on its parameters. So we search the heap once for each list of parameters,
 # which finds copied and unpickled wrappers too, and listen for those that are built later.
-_wrappers = WeakSet[nn.Module]()
-_searched = WeakIdKeyDictionary()
-_cleared = WeakKeyDictionary[Parameters, list[Tensor]]()  # lists of which all were searched for
-_hooks = attrgetter("_post_accumulate_grad_hooks")
+_wrappers = WeakSet[DistributedDataParallel]()
+_members = WeakKeyDictionary[nn.Module, frozenset[int]]()
+_next = WeakKeyDictionary[nn.Module, _Next]()
 
 
-def refuse_wrapped(roster: Parameters) -> None:
-    if not (dist.is_available() and dist.is_initialized()):
-        return
-    parameters, names = roster.parameters, roster.names
-    if _cleared.get(roster) is not parameters:
-        if not all(parameter in _searched for parameter in parameters):
+class Wrapping(NamedTuple):
+    """The wrappers of one optimizer's parameters."""
+
+    replicated: list[DistributedDataParallel]
+    sharded: Any  # a parameter under FSDP, which shows other tensors in its place to autograd
+    is_shared: bool  # whether they also reduce parameters of others
+
+    def begin_backward(self, reached: Collection[int]) -> list[Any]:
+        """The process groups over which this pass, to the ids in `reached`, will be averaged."""
+        if self.sharded is not None:
+            mesh = getattr(self.sharded, "device_mesh", None)
+            return [None] if mesh is None else list(mesh.get_all_groups())
+        active = [each for each in self.replicated if not _members[each].isdisjoint(reached)]
+        if any(_next[each] is _Next.MISSES for each in active):
+            raise RuntimeError(
+                "DistributedDataParallel would leave this gradient unreduced, since it reduces one "
+                "backward pass for each of its forward passes. Call the wrapper and not its "
+                "module, and add up the losses of one forward pass."
+            )
+        reducing = [each for each in active if _next[each] is _Next.REDUCES]
+        _next.update(dict.fromkeys(reducing, _Next.MISSES))
+        return [each.process_group for each in reducing[:1]]
+
+
+class Wrappers:
+    """Follows the wrappers of one optimizer's parameters."""
+
+    def __init__(self) -> None:
+        self._searched = -1
+
+    def find(self, parameters: Sequence[Tensor], ids: frozenset[int], version: int) -> Any:
+        """A `Wrapping`, or None."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return None
+        if version != self._searched:
             _listen()
-            _wrappers.update(_search())
-            _searched.update(dict.fromkeys(parameters))
-        _cleared[roster] = parameters
-    if _first_reduced(parameters, names) is None:
-        return
-    gc.collect()  # a wrapper that was dropped may linger in a cycle
-    if (found := _first_reduced(parameters, names)) is not None:
-        raise RuntimeError(
-            f"the gradient of {found[0]} is reduced over ranks by {found[1]}, which opt.backward "
-            "and minimize would bypass. Use loss.backward() and opt.step()."
-        )
+            _wrappers.update(live_objects(DistributedDataParallel))
+            self._searched = version
+        if any(_next[each] is _Next.MISSES for each in _wrapping(ids)):
+            gc.collect()  # a wrapper that was dropped may linger in a cycle
+        replicated, sharded = _wrapping(ids), None
+        if set(map(type, parameters)) != {nn.Parameter}:
+            sharded = next(filter(_is_under_fsdp, parameters), None)
+        if not replicated and sharded is None:
+            return None
+        others = (p for each in replicated for p in each.parameters() if id(p) not in ids)
+        return Wrapping(replicated, sharded, any(p.requires_grad for p in others))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Wrappers, ()
 
 
-def _first_reduced(parameters: Sequence[Tensor], names: Sequence[str]) -> tuple[str, str] | None:
-    """A parameter's name, and what reduces its gradient."""
-    replicated = {id(p) for wrapper in _wrappers for p in wrapper.parameters()}
-    # Between forward and backward, FSDP's modules hold plain tensors in the place of the shards.
-    gathered = {id(p) for module in dtensor.fsdp_modules() for p in module.parameters()}
-    is_plain = set(map(type, parameters)) <= {Tensor, nn.Parameter}
-    is_marked = any(map(_hooks, parameters)) or any(map(vars, parameters))
-    if is_plain and not is_marked and (replicated | gathered).isdisjoint(map(id, parameters)):
-        return None  # the usual answer, without a loop in Python
-    for parameter, name in zip(parameters, names, strict=True):
-        if id(parameter) in replicated:
-            return name, "DistributedDataParallel (DDP)"
-        if (
-            id(parameter) in gathered
-            or dtensor.is_sharded(parameter)
-            or getattr(parameter, "_fsdp_flattened", False)
-        ):
-            return name, "FSDP or DTensor"
-        if parameter._post_accumulate_grad_hooks:
-            return name, "a post-accumulate hook"
-    return None
+def mean_over(groups: Sequence[Any], number: float, device: torch.device) -> float:
+    total = torch.tensor([number], dtype=torch.float64, device=device)
+    for group in groups:
+        dist.all_reduce(total, group=group)
+        total /= dist.get_world_size(group)
+    return total.item()
 
 
-def _search() -> list[nn.Module]:
-    # `isinstance` would ask each object for its `__class__`, which proxies answer with warnings.
-    return [x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel)]
+def _wrapping(ids: frozenset[int]) -> list[DistributedDataParallel]:
+    for wrapper in _wrappers:
+        # A constructor that raised leaves no reducer.
+        if wrapper not in _members and hasattr(wrapper, "reducer"):
+            _members[wrapper] = frozenset(map(id, wrapper.parameters()))
+            _next[wrapper] = _Next.REDUCES if wrapper.require_forward_param_sync else _Next.KEEPS
+            wrapper.register_forward_pre_hook(_before_forward)
+    return [wrapper for wrapper, members in _members.items() if not members.isdisjoint(ids)]  # type: ignore[misc]
+
+
+@untraced
+def _before_forward(wrapper: Any, args: Any) -> None:
+    if torch.is_grad_enabled():
+        _next[wrapper] = _Next.REDUCES if wrapper.require_backward_grad_sync else _Next.KEEPS
+
+
+def _is_under_fsdp(parameter: Tensor) -> bool:
+    return dtensor.is_sharded(parameter) or getattr(parameter, "_is_flat_param", False)
 
 
 @cache

@@ -1,8 +1,6 @@
-"""Data parallelism. Each kind plugs into the step as a `gradstep.step.strategy.Strategy`.
+"""Data parallelism. Each kind of replicas plugs into the step as a `Strategy`.
 
-Over ranks: `all_reduce` -> `overlap` -> `exchange` (a step's messages) -> `reducer` -> `buckets`.
-In one process: `towers` -> `mirror`.
-On Ray: `servers`.
+`all_reduce/` runs over ranks, `towers` in one process, and `parameter_server/` on Ray.
 """
 
 from gradstep.distributed.all_reduce.strategy import AllReduce

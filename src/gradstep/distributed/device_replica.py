@@ -10,11 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from gradstep.compat.optimizer_hooks import untraced
+from gradstep.compat.compile import untraced
+from gradstep.compat.internals import (
+    accumulate_hooks_of,
+    buffers_of,
+    foreach_copy_,
+    gradient_hooks_of,
+    parameters_of,
+    share_hooks,
+    version_of,
+)
 from gradstep.step.parameters import Parameters
 
-_mark = attrgetter("_version", "requires_grad")
-_hooks = attrgetter("_backward_hooks")
 _PLAIN = {bool, int, float, str}
 _kind = attrgetter("shape", "dtype", "requires_grad")
 
@@ -41,18 +48,19 @@ class DeviceReplica:
             module.register_forward_pre_hook(self._enter, prepend=True)
             module.register_forward_hook(self._leave, always_call=True)
 
-    def counterparts(self, roster: Parameters) -> list[Tensor]:
-        found: list[Any] = list(map(self._counterparts.get, map(id, roster.parameters)))
+    def counterparts(self, parameters: Parameters) -> list[Tensor]:
+        found: list[Any] = list(map(self._counterparts.get, map(id, parameters.tensors)))
         if not all(map(is_not, found, repeat(None))):
+            name = parameters.names[[x is None for x in found].index(True)]
             raise ValueError(
-                f"{roster.names[[x is None for x in found].index(True)]} was not in the model that "
-                "gs.Towers copied. Build the optimizer on that model, and the towers after any "
-                "change to its layers."
+                f"{name} was not in the model that gs.Towers copied. Build the optimizer on that "
+                "model, and the towers after any change to its layers."
             )
-        if any(map(_hooks, roster.parameters)):  # such as a pruning mask, which a copy loses
-            for counterpart, hooks in zip(found, map(_hooks, roster.parameters), strict=True):
-                if hooks is not None and counterpart._backward_hooks is not hooks:
-                    counterpart._backward_hooks = hooks
+        tensors = parameters.tensors
+        # A copy loses its original's hooks, such as a pruning mask.
+        if any(map(gradient_hooks_of, tensors)) or any(map(accumulate_hooks_of, tensors)):
+            for original, counterpart in zip(tensors, found, strict=True):
+                share_hooks(original, counterpart)
         return found
 
     @torch.no_grad()
@@ -68,7 +76,7 @@ class DeviceReplica:
         _follow(targets, self._sources)
         written = [now[0] != before[0] for now, before in zip(marks, self._seen, strict=True)]
         if any(written):
-            torch._foreach_copy_([*compress(targets, written)], [*compress(self._sources, written)])
+            foreach_copy_([*compress(targets, written)], [*compress(self._sources, written)])
         self._seen = marks
 
     @untraced
@@ -91,21 +99,25 @@ class DeviceReplica:
         for module in root.modules():
             original = self._originals[module]
             vars(module).update(item for item in vars(original).items() if type(item[1]) in _PLAIN)
-            for name, source in original._parameters.items():
+            for name, source in parameters_of(original).items():
                 if source is not None:
-                    targets.append(module._parameters.get(name))
+                    targets.append(parameters_of(module).get(name))
                     sources.append(source)
-            for name, buffer in original._buffers.items():
-                own = module._buffers.get(name)
+            for name, buffer in buffers_of(original).items():
+                own = buffers_of(module).get(name)
                 if own is not None and buffer is not None and _kind(own) == _kind(buffer):
                     targets.append(own)
                     sources.append(buffer)
                 elif buffer is not None:  # a cache that the first tower has filled or grown
-                    module._buffers[name] = buffer.to(self._device, copy=True)
+                    buffers_of(module)[name] = buffer.to(self._device, copy=True)
         if targets:
             _follow(targets, sources)
             # Through .data, an earlier forward pass of this step keeps its graph.
-            torch._foreach_copy_([target.data for target in targets], sources)
+            foreach_copy_([target.data for target in targets], sources)
+
+
+def _mark(tensor: Tensor) -> tuple[int, bool]:
+    return version_of(tensor), tensor.requires_grad
 
 
 def _follow(targets: list[Any], sources: list[Tensor]) -> None:

@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradstep.compat import dtensor
-from gradstep.optim.selection import plain_name
-from gradstep.step.parameters import Parameters
+from gradstep.step.parameters import Parameters, plain_name
 
 
-def model_tensors(roster: Parameters) -> dict[Tensor, str]:
+def model_tensors(parameters: Parameters) -> dict[Tensor, str]:
     """An optimizer's parameters, then the rest of their models: frozen parts and buffers."""
-    names = dict(zip(roster.parameters, roster.names, strict=True))
-    for root in dict.fromkeys(selection.root for selection in roster.selections):
+    names = dict(zip(parameters.tensors, parameters.names, strict=True))
+    for root in parameters.roots:
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
             names.setdefault(tensor, plain_name(name))
     for tensor, name in names.items():

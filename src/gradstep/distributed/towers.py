@@ -1,7 +1,6 @@
 """`gs.Towers`: a copy of the model on each device, in one process."""
 
-import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from gradstep.distributed.device_replica import DeviceReplica
-from gradstep.optim.optimizer import Optimizer
+from gradstep.distributed.spread import spreads_of
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.step import backward
-from gradstep.step.accumulator import Overlap, ScaleFor, Source
-from gradstep.step.gradients import Gradients, spreads_of
-from gradstep.step.parameters import Parameters
-from gradstep.step.state import Entries
-from gradstep.step.strategy import Strategy
+from gradstep.step.accumulator import PER_REPLICA, Accumulator
+from gradstep.step.engine import Engine
+from gradstep.step.gradients import Gradients
+from gradstep.step.graph import survey
+from gradstep.step.sharding import Sharding
+from gradstep.step.source import Backward, GradientSource
+from gradstep.step.strategy import Capability, NamedRule, Strategy
 
 
 class Towers:
@@ -37,120 +38,112 @@ class Towers:
 
     @property
     def models(self) -> list[nn.Module]:
-        for mirror in self._copies:
-            mirror.catch_up()
-        return [self._model, *(mirror.copy for mirror in self._copies)]
+        for replica in self._copies:
+            replica.catch_up()
+        return [self._model, *(replica.copy for replica in self._copies)]
 
-    def replica(self, optimizer: Optimizer) -> Strategy:
+    def strategy(self) -> Strategy:
         """Called by an optimizer, for its place among the towers."""
-        return TowerReplica(self, optimizer)
+        return _OnTowers(self, self._copies)
 
 
-class TowerReplica(Strategy):
-    def __init__(self, towers: Towers, optimizer: Optimizer) -> None:
-        self.replicas, self.count = towers, len(towers.devices)
-        self._optimizer: Optimizer = weakref.proxy(optimizer)
+class _OnTowers(Strategy):
+    def __init__(self, towers: Towers, copies: list[DeviceReplica]) -> None:
+        self.replicas, self._copies, self.sharding = towers, copies, Sharding(len(towers.devices))
+        self.cannot = {Capability.PRIVACY: "use gs.Towers: use gs.AllReduce"}
+        self._keeps_apart: list[bool] = []  # shared with the source, since groups may join later
 
-    def source(self, roster: Parameters, must_scale: bool) -> "TowerSource":
-        self._source = TowerSource(
-            roster, self.replicas._copies, self._optimizer._rule.reads_spread
-        )
-        return self._source
+    def setup(self, engine: Engine, rules: Sequence[NamedRule]) -> None:
+        super().setup(engine, rules)
+        for replica in self._copies:
+            replica.counterparts(engine.parameters)
+        if self._copies and any(each.rule.reads_spread for each in rules):
+            self._keeps_apart.append(True)
+            reason = "be saved, since its rule needs each tower's own gradients"
+            self.cannot = {**self.cannot, Capability.SAVED_GRADIENTS: reason}
 
-    def check_private(self) -> None:
-        raise ValueError("a private optimizer cannot use gs.Towers: use gs.AllReduce")
+    def source(self) -> GradientSource:
+        return _TowerSource(self.engine, self._copies, self._keeps_apart)
 
-    def admit(self) -> None:
-        self._source.copies()
-
-    def publish(self) -> None:
-        for mirror in self.replicas._copies:
-            mirror.catch_up()
-
-    def whole(self, entries: Entries, keys: Collection[str] | None = None) -> Entries:
-        if keys is None and self._source.windows:
-            self._source.refuse_kept("this rule needs each tower's own gradients")
-        return entries
+    def sync(self) -> None:
+        for replica in self._copies:
+            replica.catch_up()
 
     def __reduce__(self) -> Any:
         raise TypeError("an optimizer on gs.Towers cannot be copied or pickled: use its state_dict")
 
 
-class TowerSource(Source):
-    """Takes a loss for each tower, and keeps the sum of their gradients on the first."""
+class _TowerSource(Accumulator):
+    """Takes a loss for each tower, and accumulates their gradients on the first."""
 
-    def __init__(self, roster: Parameters, copies: list[DeviceReplica], reads_spread: bool) -> None:
-        super().__init__(roster, must_scale=False)
-        self._copies, self._reads_spread = copies, reads_spread and bool(copies)
-        self.windows: dict[int, Gradients] = {}  # each tower's own sum, if the rule reads spreads
+    def __init__(
+        self, engine: Engine, copies: list[DeviceReplica], keeps_apart: list[bool]
+    ) -> None:
+        super().__init__(engine, PER_REPLICA if copies else None)
+        self._copies, self._keeps_apart = copies, keeps_apart
+        self._sums: dict[int, Gradients] = {}  # each tower's own, if a rule reads their spread
+        self._towers: list[int] = []  # of the terms that are about to be added
 
-    def copies(self) -> list[list[Tensor]]:
-        """The optimizer's parameters in each tower."""
-        roster = self.roster
-        return [roster.parameters, *(mirror.counterparts(roster) for mirror in self._copies)]
-
-    def differentiate(
-        self,
-        loss: Any,
-        weight: Any,
-        count: bool,
-        retain_graph: bool,
-        scale_for: ScaleFor,
-        overlap: Overlap | None = None,
-    ) -> dict[int, Gradients]:
-        copies = self.copies()
-        counted = _pair_up(loss, weight, len(copies))
-        if not counted:
-            return {}
-        scale, found = scale_for([loss for loss, _ in counted.values()]), {}
-        self._own_kept()
-        parameters, everywhere = copies[0], list(chain.from_iterable(copies))
+    def differentiate(self, call: Backward) -> Sequence[Gradients]:
+        parameters, others = self.parameters.tensors, self._on_other_towers()
+        counted = _pair_up(
+            call.loss, 1 if call.weight is None else call.weight, 1 + len(self._copies)
+        )
+        find_fp16 = self.engine.progress.scaler.automatic
+        graphs = {tower: survey([loss], find_fp16) for tower, (loss, _) in counted.items()}
+        scale = self.engine.loss_scale(any(graph.holds_fp16 for graph in graphs.values()))
+        everywhere, size, terms = parameters + others, len(parameters), []
+        ids = frozenset(map(id, everywhere))
         for tower, (loss, weight) in counted.items():
             # A loss may reach other towers too, as a contrastive one does, and share their graph.
-            retain = retain_graph or tower != max(counted)
-            tensors = backward.differentiate(
-                backward.scaled(loss, scale), everywhere, retain, self.roster
-            )
-            unit, size = weight / (scale or 1), len(parameters)
+            retain = call.retain_graph or tower != max(counted)
+            if not (loss.requires_grad and graphs[tower].leaves):
+                backward.refuse_unreached(self.parameters)
+            tensors = backward.differentiate(loss, scale, graphs[tower], everywhere, ids, retain)
             parts = [tensors[start : start + size] for start in range(0, len(tensors), size)]
-            first, *others = (
-                Gradients(parameters, part, unit, 0, scale)
-                for part in parts
-                if any(gradient is not None for gradient in part)
+            if not (parts := list(filter(backward.any_tensor, parts))):
+                backward.refuse_unreached(self.parameters)
+            first, *rest = (
+                Gradients(parameters, x, weight / (scale or 1), 0, scale) for x in parts
             )
-            for other in others:
+            for other in rest:
                 first.add(other)
-            first.examples, found[tower] = weight if count else 0, first
-        return found
+            first.examples = 0 if call.counts is not None and not call.counts else weight
+            terms.append(first)
+        self._towers = list(counted)
+        return terms
 
-    def keep(self, new: dict[int, Gradients] | Gradients | None) -> None:
-        if not isinstance(new, dict):  # from a checkpoint
-            return super().keep(new)
-        if self.kept is None:
-            self.windows = {}
-        super().keep(None)
-        for tower, gradients in new.items():
-            if self._reads_spread:
-                empty = Gradients.empty_like(gradients)
-                self.windows.setdefault(tower, empty).add(gradients)
-            super().keep(gradients)
+    def add(self, new: Gradients) -> None:
+        if self.window.gradients is None:
+            self._sums = {}
+        if self._keeps_apart and self._towers:
+            self._sums.setdefault(self._towers.pop(0), Gradients.empty_like(new)).add(new)
+        super().add(new)
 
-    def take(self) -> Gradients | None:
-        if any(p.grad is not None for tower in self.copies()[1:] for p in tower) or (
-            self._way != "backward" and self.supplied is None and self.any_grad()
-        ):
-            raise RuntimeError(
-                "under gs.Towers, loss.backward() leaves gradients where no step finds them all. "
-                "Pass the list of losses to opt.backward or opt.minimize."
-            )
-        found = super().take()
-        if found is not None and found is self.kept and self.windows:
-            found.spreads = spreads_of(found, list(self.windows.values()))
-        return found
+    def finalize(self) -> Gradients | None:
+        self._on_other_towers()
+        gradients = super().finalize()
+        if gradients is not None and gradients.is_raw:
+            raise RuntimeError(_BY_TORCH)
+        if gradients is not None and self._sums:
+            gradients.spreads = spreads_of(gradients, list(self._sums.values()))
+        return gradients
 
-    def spend(self) -> None:
-        super().spend()
-        self.windows = {}
+    def clear(self) -> None:
+        super().clear()
+        self._sums = {}
+
+    def _on_other_towers(self) -> list[Tensor]:
+        tensors = list(chain.from_iterable(x.counterparts(self.parameters) for x in self._copies))
+        if backward.any_tensor(map(backward.grad_of, tensors)):
+            raise RuntimeError(_BY_TORCH)
+        return tensors
+
+
+_BY_TORCH = (
+    "under gs.Towers, loss.backward() leaves gradients where no step finds them all. Pass the list "
+    "of losses to opt.backward or opt.minimize."
+)
 
 
 def _pair_up(losses: Any, weight: Any, towers: int) -> dict[int, tuple[Tensor, float]]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradstep.compat import dtensor
+from gradstep.compat.internals import NormBase
 from gradstep.extras import require
 from gradstep.kernels.element import upcast
 from gradstep.ranges import check_count
@@ -18,7 +19,7 @@ from gradstep.step.report import Report
 
 _BINS = 64
 _NORMALISATION = (
-    nn.modules.batchnorm._NormBase,
+    NormBase,
     nn.GroupNorm,
     nn.LayerNorm,
     nn.RMSNorm,
@@ -63,39 +64,47 @@ class TensorBoard:
         if self._folder is not None and "writer" in vars(self):
             self.writer.close()
 
-    def new_prefix(self) -> str:
+    def writer_for(self, parameters: Parameters) -> "StepWriter":
+        """Called by an optimizer, for the observer of its steps."""
         self._players += 1
-        return self.name if self._players == 1 else f"{self.name}_{self._players}"
+        prefix = self.name if self._players == 1 else f"{self.name}_{self._players}"
+        return StepWriter(self, prefix, parameters)
 
     def is_due(self, updates: int) -> bool:
         return updates % self.every == 0
 
-    def write(
-        self,
-        prefix: str,
-        report: Report,
-        rates: Sequence[float],
-        gradients: Gradients,
-        roster: Parameters,
-    ) -> None:
-        if not report.applied:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TensorBoard":
+        """An open file cannot be copied, so a copied optimizer writes here, under a new prefix."""
+        return self
+
+
+class StepWriter:
+    def __init__(self, board: TensorBoard, prefix: str, parameters: Parameters) -> None:
+        self._board, self._prefix, self._parameters = board, prefix, parameters
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._board.writer_for, (self._parameters,)
+
+    def __call__(self, report: Report, rates: Sequence[float], gradients: Gradients | None) -> None:
+        if not (self._board.is_due(report.updates_if_applied) and report.applied):
             return
+        prefix, parameters, writer = self._prefix, self._parameters, self._board.writer
         scalars = {"grad_norm": report.grad_norm, "loss_scale": report.loss_scale}
         scalars |= {"skips": report.skips, "lr": rates[0]}
         scalars |= {f"lr/group_{i}": rate for i, rate in enumerate(rates) if i > 0}
         for tag, value in scalars.items():
-            self.writer.add_scalar(f"{prefix}/{tag}", value, report.updates)
-        left_out = set() if self.normalisation else _normalising(roster)
-        for name, parameter, gradient in zip(
-            roster.names, roster.parameters, gradients.tensors, strict=True
+            writer.add_scalar(f"{prefix}/{tag}", value, report.updates)
+        left_out = set() if self._board.normalisation else _normalising(parameters)
+        for i, (name, parameter) in enumerate(
+            zip(parameters.names, parameters.tensors, strict=True)
         ):
             if name not in report.tensors or parameter in left_out:
                 continue
             mean = report.tensors[name].mean_abs
-            self.writer.add_scalar(f"{prefix}/mean_abs/{name}", mean, report.updates)
-            if gradient is not None and (local := dtensor.local(gradient)).numel():
+            writer.add_scalar(f"{prefix}/mean_abs/{name}", mean, report.updates)
+            if gradients is not None and (local := dtensor.local(gradients.tensors[i])).numel():
                 self._write_histogram(f"{prefix}/abs/{name}", local, gradients.unscale(), report)
-        self.writer.flush()
+        writer.flush()
 
     def _write_histogram(self, tag: str, gradient: Tensor, unscale: float, report: Report) -> None:
         """Counts on the gradient's device, so that only the bins cross to the host."""
@@ -104,7 +113,7 @@ class TensorBoard:
         relative = magnitudes.div_(high or 1).flatten()
         counts = torch.bincount((relative * _BINS).clamp_(max=_BINS - 1).byte(), minlength=_BINS)
         top = high * unscale
-        self.writer.add_histogram_raw(
+        self._board.writer.add_histogram_raw(
             tag,
             min=low * unscale,
             max=top,
@@ -116,15 +125,11 @@ class TensorBoard:
             global_step=report.updates,
         )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TensorBoard":
-        """An open file cannot be copied, so a copied optimizer writes here, under a new prefix."""
-        return self
 
-
-def _normalising(roster: Parameters) -> set[Tensor]:
+def _normalising(parameters: Parameters) -> set[Tensor]:
     return {
         parameter
-        for layer in roster.layers
+        for layer in parameters.layers
         # Model libraries define classes of their own, such as LlamaRMSNorm.
         if isinstance(layer, _NORMALISATION)
         or type(layer).__name__.endswith(("LayerNorm", "RMSNorm"))

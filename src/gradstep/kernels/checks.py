@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
+
+from gradstep.compat.internals import TensorGuards, is_wrapper_subclass, is_zero_tensor
 
 
 def is_addressable(tensor: Tensor) -> bool:
@@ -64,7 +65,7 @@ def sharing_memory(tensors: Sequence[Tensor]) -> set[int]:
     return shared
 
 
-def guard(tensors: Sequence[Tensor]) -> TensorGuards:
+def guard(tensors: Sequence[Tensor]) -> Any:
     """Its `check(*others)` tells whether others match in type, dtype, device, size and strides.
 
     This is the test that `torch.compile` applies to its inputs: all of the above, lazy negation
@@ -90,7 +91,7 @@ class TensorGuard:
 
 def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (
-        tensor._python_dispatch or tensor.is_meta or tensor._is_zerotensor()  # type: ignore[attr-defined]
+        is_wrapper_subclass(tensor) or tensor.is_meta or is_zero_tensor(tensor)
     )
 
 

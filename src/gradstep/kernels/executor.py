@@ -99,10 +99,11 @@ class Executor(ABC):
 
     def addresses(self) -> NDArray[np.int64]:
         """The address of each tensor, by row and column. An absent one has 0."""
-        columns = len(next(iter(self.rows.values())).tensors)
+        columns = max(len(row.tensors) for row in self.rows.values())
         addresses = np.zeros((len(self.inputs.steps), columns), np.int64)
         addresses[list(self.rows)] = [
             [0 if tensor is None else tensor.data_ptr() for tensor in row.tensors]
+            + [0] * (columns - len(row.tensors))
             for row in self.rows.values()
         ]
         return addresses

@@ -34,10 +34,10 @@ class GradientColumn:
         self._has_offsets = False
         self._odd: list[int] = []  # the rows that needed a copy last time
 
-    def fill(self, gradients: list[Tensor | None], present: list[bool], lent: bool) -> None:
+    def fill(self, gradients: list[Tensor | None], present: list[bool], borrowed: bool) -> None:
         """Gradients are read where they lie. Only one that lies unlike its weight is copied.
 
-        Those that are `lent` were in the user's hands, who may have shrunk their storage.
+        Those that are `borrowed` were in the user's hands, who may have shrunk their storage.
         """
         if present != self._present:
             self._expect(present)
@@ -46,7 +46,7 @@ class GradientColumn:
             for i in self._odd:
                 taken[i] = self._line_up(i, gradients[i])
             given = taken if self._positions is None else compress(taken, present)
-            if self._guard.check(*given) and self._point_at(taken, lent):
+            if self._guard.check(*given) and self._point_at(taken, borrowed):
                 return
         self._inspect(gradients)
 
@@ -60,12 +60,12 @@ class GradientColumn:
             row.variant.averaged and not here for row, here in zip(self._rows, present, strict=True)
         )
 
-    def _point_at(self, gradients: list[Any], lent: bool) -> bool:
+    def _point_at(self, gradients: list[Any], borrowed: bool) -> bool:
         """Returns False if some storage is too small. One that is resized also moves."""
         inputs, positions = self._inputs, self._positions
         pointed = gradients if positions is None else list(compress(gradients, self._pointed))
         addresses = self._read_addresses(pointed)
-        if lent and addresses != self._addresses:
+        if borrowed and addresses != self._addresses:
             # A freed tensor that starts its storage has the address 0. Others take a closer look.
             identities, self._identities = self._identities, list(map(id, pointed))
             doubtful = self._has_offsets or _NULL in addresses or identities == self._identities
@@ -96,7 +96,7 @@ class GradientColumn:
             seen.add(id(gradient))
             if given[i] is not gradient:
                 self._odd.append(i)
-        self._point_at(taken, lent=False)
+        self._point_at(taken, borrowed=False)
         self._identities = [id(gradient) for gradient in compress(taken, self._pointed)]
         self._has_offsets = any(gradient.storage_offset() for gradient in given.values())
         self._guard = checks.guard(list(given.values()))
@@ -109,6 +109,12 @@ class GradientColumn:
         check_gradient(gradient, weight, name)
         copy = torch.empty_like(weight, dtype=dtype or gradient.dtype)
         return copy.copy_(gradient.detach().to_dense())
+
+
+def check_gradients(gradients: Sequence[Any], weights: Sequence[Tensor], names: list[str]) -> None:
+    for gradient, weight, name in zip(gradients, weights, names, strict=True):
+        if gradient is not None:
+            check_gradient(gradient, weight, name)
 
 
 def check_gradient(gradient: Tensor, weight: Tensor, name: str) -> None:

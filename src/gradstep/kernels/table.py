@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradstep.kernels import backends, checks
 from gradstep.kernels.eager import EagerExecutor
-from gradstep.kernels.element import MASTER, RATE, working_dtype
+from gradstep.kernels.element import MASTER, working_dtype
 from gradstep.kernels.executor import Executor, Inputs, Row
 from gradstep.kernels.gradient_column import GradientColumn
 from gradstep.kernels.measurement import Measurement, Part, merge
@@ -23,13 +23,16 @@ class Table:
     def __init__(
         self,
         rows: Sequence[Row],
-        groups: int,
+        scalars: tuple[int, int],
         backend: str,
         reduce: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`reduce` joins the statistics of ranks that each hold a shard of the same rows."""
+        """`scalars` gives the number of groups, and of scalars for each.
+
+        `reduce` joins the statistics of ranks that each hold a shard of the same rows.
+        """
         self._reduce = reduce
-        self.inputs = Inputs(len(rows), groups, RATE + len(rows[0].variant.rule.scalars))
+        self.inputs = Inputs(len(rows), *scalars)
         self._scalar_format = struct.Struct(f"{self.inputs.scalars.size}d")
         self._scalars: list[float] = []
 

@@ -1,39 +1,44 @@
-"""The step, in its one order:
+"""`gs.Optimizer`, which gives the step the interface of `torch.optim`.
 
 backward -> [clip each example] -> accumulate -> [add noise] -> [reduce over replicas]
          -> pass 1: unscale, measure, check -> pass 2: clip, rule, master, cast, average -> report
 """
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
-from itertools import compress
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from gradstep.aliases import Group, Loss, Losses, Schedule, Weight
-from gradstep.compat import optimizer_hooks, wrappers
+from gradstep.compat import optimizer_hooks
+from gradstep.compat.compile import untraced
 from gradstep.integrations.tensorboard import TensorBoard
 from gradstep.kernels import backends
 from gradstep.kernels.element import Rule
-from gradstep.optim import checkpoint
-from gradstep.optim.hyperparameters import Hyperparameters, Settings
-from gradstep.optim.selection import as_groups, unpack
+from gradstep.optim import checkpoint, combinations
+from gradstep.optim.hyperparameters import Algorithm, HyperparameterReader
+from gradstep.optim.parameters import GroupedParameters
+from gradstep.optim.selection import as_groups
 from gradstep.ranges import Range
-from gradstep.step import averaging, backward, graph, players
-from gradstep.step.accumulator import Overlap, Plugin
-from gradstep.step.gradients import Gradients
-from gradstep.step.loss_scale import LossScale, LossScaler
-from gradstep.step.parameters import Parameters
+from gradstep.step import averaging, backward
+from gradstep.step.accumulator import warn_at_users_line
+from gradstep.step.engine import Engine
+from gradstep.step.gradients import Gradients, from_caller
+from gradstep.step.graph import survey
+from gradstep.step.hyperparameters import Hyperparameters
+from gradstep.step.loss_scale import DynamicScale, LossScale, LossScaler
 from gradstep.step.progress import Progress
 from gradstep.step.report import Report
-from gradstep.step.running_statistics import StatisticsGuard
+from gradstep.step.source import Backward, PrivacyOption
 from gradstep.step.state import Entries, State
-from gradstep.step.strategy import Replicas, Strategy
+from gradstep.step.strategy import Capability, ReplicasOption, Strategy
 from gradstep.step.suspension import suspension
+from gradstep.step.window import windows_on
+
+_BUILT_IN: dict[str, type["Optimizer"]] = {}  # by name in lower case
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -41,16 +46,17 @@ class Optimizer(torch.optim.Optimizer):
 
     Args:
         params: A module, `gs.select(...)`, parameters, named parameters, or groups of any of these.
+            A group's "rule" is another optimizer class, or its name.
         defaults: The rule's hyperparameters. `lr` may be a function of the number of updates.
         clip_norm: The bound on the global norm of the final, unscaled gradient.
         loss_scale: A number, a `gs.DynamicScale` or None. "auto" is dynamic for a loss whose graph
             holds fp16, and none otherwise.
-        average: The decay of the Polyak average, or a function of the number of updates.
+        average: The decay of the Polyak average (EMA), or a function of the number of updates.
         summaries: A `gs.TensorBoard`.
-        privacy: A `gs.Privacy`. Then `backward` takes one loss for each example.
+        privacy: A `gs.Privacy`. Then a loss is a vector, with one value for each example.
         replicas: A `gs.AllReduce`, `gs.Towers` or `gs.ParameterServer`.
         backend: "auto", "numba", "triton" or "eager".
-        max_skips: So many skipped steps in a row raise.
+        max_skips: After this many consecutive skipped steps, `step` raises an error.
         foreach, fused, capturable: Accepted for torch's sake, and without effect.
     """
 
@@ -66,8 +72,8 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: LossScale = "auto",
         average: float | Schedule | None = None,
         summaries: TensorBoard | None = None,
-        privacy: Plugin | None = None,
-        replicas: Replicas | None = None,
+        privacy: PrivacyOption | None = None,
+        replicas: ReplicasOption | None = None,
         backend: str = "auto",
         max_skips: int = 100,
         foreach: bool | None = None,
@@ -75,59 +81,47 @@ class Optimizer(torch.optim.Optimizer):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        if not hasattr(type(self), "rule"):
-            raise TypeError("gs.Optimizer has no rule: use a subclass, such as gs.AdamW")
-        if differentiable:
-            raise ValueError("differentiable=True: autograd cannot see through a fused step")
-        if not isinstance(summaries, TensorBoard | None):
-            raise TypeError(f"summaries must be a gs.TensorBoard or None, not {summaries!r}")
-        if privacy is not None and not isinstance(privacy, Plugin):
-            raise TypeError(f"privacy must be a gs.Privacy or None, not {privacy!r}")
-        if replicas is not None and not isinstance(replicas, Replicas):
-            raise TypeError(
-                f"replicas takes a gs.AllReduce, gs.Towers or gs.ParameterServer, not {replicas!r}"
-            )
-        self.clip_norm, self.average = clip_norm, average
-        self._rule = Rule.read(type(self).rule, defaults)
-        self._backend = backend
-        self._roster = Parameters()
-        replica = self._replica = replicas.replica(self) if replicas else Strategy()
-        self._settings = Settings(self._rule, self.ranges, replica.count)
-        self._scaler = LossScaler(loss_scale, private=privacy is not None)
-        if privacy is None:
-            self._source = replica.source(self._roster, self._scaler.explicit)
-        else:
-            replica.check_private()
-            if self._rule.reads_spread:
-                raise ValueError(
-                    f"the rule of {type(self).__name__} reads spread, which comes from each "
-                    "replica's gradient before the noise, so it cannot be private"
-                )
-            self._source = privacy.source(self._roster, self._scaler, replica.rank, replica.count)
-        self._state = State(self._rule, backend, replica)
-        self._progress = Progress(max_skips)
-        self._guard = StatisticsGuard(())
-        self._unsettled: tuple[Report, list[float], float | None] | None = None
-        self.report = Report((0, 0))
-        self._is_built = False
+        _check_options(type(self), differentiable, summaries, privacy, replicas)
+        strategy = self._strategy = replicas.strategy() if replicas else Strategy()
+        self._privacy = privacy
+        if privacy is not None:
+            combinations.require(Capability.PRIVACY, strategy.cannot)
+            if isinstance(loss_scale, DynamicScale) and loss_scale.enabled:
+                combinations.require(Capability.DYNAMIC_SCALE, privacy.cannot)
+        self._parameters = GroupedParameters(backend)
+        progress = Progress(LossScaler(loss_scale, is_fixed=privacy is not None), max_skips)
+        self._engine = Engine(State(self._parameters, backend, strategy.sharding), progress)
+        own = Algorithm(
+            self.rule_name(), Rule.read(type(self).rule, defaults), defaults, self.ranges, None
+        )
+        self._hyper = HyperparameterReader(own, strategy.sharding.replicas, clip_norm, average)
+        self._prepared: Hyperparameters | None = None  # what `minimize` has read for its step
+        self._supplied: Gradients | None = None  # during `apply`
+        self._warns_of_fp16 = self._is_built = False
         super().__init__(as_groups(params), defaults)
-        if not self._roster.parameters:
+        if not self._parameters.tensors:
             raise ValueError("the optimizer got an empty selection of parameters")
-        self._settings.read(self, 0)
-        self._meet_others()
-        self._source.complete(replica.from_first_rank)
+        self._hyper.read(self.param_groups, 0, self.initial_state)
+        self._set_up()
+        self._source = (
+            privacy.source(self._engine, strategy.place) if privacy else strategy.source()
+        )
+        if summaries is not None:
+            writer = summaries.writer_for(self._parameters)
+            self._engine.observer = None if strategy.place.rank else writer
+        self._hyper.show(self._engine.learning_rates)  # a worker may join a run that is under way
         self._is_built = True
-        self._summaries = None if replica.rank else summaries
-        self._prefix = summaries.new_prefix() if summaries else ""
-        players.register(self)
+        combinations.register(strategy)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         optimizer_hooks.write_through(cls)
+        if cls.__module__.startswith("gradstep."):
+            _BUILT_IN[cls.__name__.lower()] = cls
 
     def initial_state(self, group: Group) -> dict[str, float]:
         """Which of the rule's states a group stores, and where they start. Others read as zero."""
-        return dict.fromkeys(self._rule.states, 0.0)
+        return dict.fromkeys(self._hyper.own.rule.states, 0.0)
 
     @classmethod
     def rule_name(cls) -> str:
@@ -139,122 +133,180 @@ class Optimizer(torch.optim.Optimizer):
 
     @optimizer_hooks.step_method
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Applies what `backward` kept or, if this optimizer never used `backward`, `.grad`."""
-        if suspension.intercepts():
-            return None if closure is None else backward.evaluate(closure)
+        """Updates the weights from what `backward` has accumulated, or else from `.grad`."""
+        engine, strategy = self._engine, self._strategy
         try:
             loss = None if closure is None else backward.evaluate(closure)
-            self._begin_step()
-            if not self._entries and optimizer_hooks.is_probe(self):
-                self._allocate()
+            if (hyper := self._prepared or self._prepare()) is None:
                 return loss
-            self._guard.at_step()
-            reading = self._settings.read(self, self._progress.updates)
-            found = self._replica.reduce(self._source, reading)
+            self._parameters.statistics.at_step()
+            gradients = strategy.reduce(self._final_gradients(), hyper)
         except BaseException as error:
-            self._replica.abandon(error)
+            strategy.abort(error)
             raise
-        self._update(reading, found)
-        self._replica.publish()
+        statistics = engine.measure(gradients, hyper)  # pass 1
+        engine.apply(gradients, statistics, hyper)  # pass 2
+        strategy.sync()
+        if self._hyper.has_schedules:
+            self._hyper.show(engine.learning_rates)
         return loss
 
-    def _update(self, reading: Hyperparameters, found: Gradients | None) -> None:
-        roster, counts = self._roster, (self._progress.updates, self._progress.skips)
-        present = [] if found is None else [g is not None for g in found.tensors]
-        if found is None or True not in present:
-            self.report = Report(counts)
-            return
-        unscale = found.unscale()
-        try:
-            table = self._state.prepare(self._entries, roster, reading, present, counts[0] == 0)
-            self._state.feed(found, present, reading, unscale)
-            measurement = table.measure()  # pass 1
-        except BaseException:
-            self._state.take_back(self._entries)
-            raise
+    def _prepare(self) -> Hyperparameters | None:
+        """Checks all that can be checked without a gradient. None means that no step is taken."""
+        if suspension.active:
+            return None
+        self._begin("step")
+        self._parameters.check_still_in_model()
+        if not self._engine.state.entries and optimizer_hooks.is_probe(self):
+            self._allocate()
+            return None
+        return self._hyper.read(
+            self.param_groups, self._engine.progress.updates, self.initial_state
+        )
 
-        # From here the step counts, so that an interrupt cannot make its gradient apply twice.
-        self._source.spend()
-        rows = roster.names, self._state.sizes, present
-        self.report = Report(counts, found.loss_scale or 1.0, measurement, unscale, rows)
-        self._unsettled = self.report, self._settings.show(reading.rates), found.loss_scale
-        # Kernels write behind autograd's back, so graphs and casts of the old weights must go.
-        increment_version(compress(roster.parameters, present))
-        torch.clear_autocast_cache()
-        table.update(measurement)  # pass 2
-
-        if self._summaries and self._summaries.is_due(counts[0] + 1):
-            self._summaries.write(self._prefix, self.report, reading.rates, found, roster)
-        if measurement.ready:
-            self._settle()
-
-    def _settle(self) -> None:
-        """Books the last step. On a GPU that is put off until the next one needs the outcome."""
-        if self._unsettled is None:
-            return
-        report, earlier_rates, loss_scale = self._unsettled
-        applied = report.applied
-        self._unsettled = None
-        if loss_scale is not None:
-            self._scaler.adapt(applied)
-        self._progress.count(applied)
-        if applied:
-            self._state.confirm()
-        else:
-            self._state.take_back(self._entries)
-            self._settings.unshow(earlier_rates)
-            self._progress.check(report)
+    def _final_gradients(self) -> Gradients | None:
+        gradients = self._supplied or self._source.finalize()
+        if gradients is not None and gradients.is_raw:
+            if (scale := getattr(self, "grad_scale", None)) is not None:  # a GradScaler's
+                gradients.unit /= float(scale)
+            elif self._warns_of_fp16 and not hasattr(self, "found_inf"):
+                self._warns_of_fp16 = False
+                warn_at_users_line(
+                    "these fp16 gradients come from loss.backward(), and nothing scales that loss, "
+                    "so small ones round to zero. Use opt.minimize(loss) or a GradScaler, or pass "
+                    "loss_scale=None if you scale it yourself."
+                )
+        return gradients
 
     def _begin(self, action: str) -> None:
         """What a step, a save and a load all do first."""
-        self._settle()
-        self._roster.follow(self.param_groups)
+        if self._engine.pending is not None:
+            self._synchronize()
+        self._parameters.follow(self.param_groups)
         if averaging.open_swaps:
-            averaging.refuse_while_swapped(self._roster, action)
+            averaging.refuse_while_swapped(self._parameters, action)
 
-    def _begin_step(self) -> None:
-        self._begin("step")
-        self._roster.check_still_in_model()
+    def _synchronize(self) -> None:
+        if self._engine.pending is not None:
+            self._engine.synchronize()
+            self._hyper.show(self._engine.learning_rates)
+
+    def _allocate(self) -> None:
+        """Answers a probe: creates every trainable parameter's state, and counts no update."""
+        trainable = [parameter.requires_grad for parameter in self._parameters.tensors]
+        specs = self._hyper.read_specs(self.param_groups, self.initial_state)
+        self._engine.state.prepare(specs, trainable, self.updates == 0)
+        self._engine.state.commit()
 
     # The other ways to step
 
-    @optimizer_hooks.untraced
+    @untraced
     def backward(
-        self, loss: Losses, weight: Weight = 1, count: bool = True, retain_graph: bool = False
+        self,
+        loss: Losses,
+        weight: Weight | None = None,
+        count: bool | None = None,
+        retain_graph: bool = False,
     ) -> None:
         """Differentiates `loss`, a mean over `weight` examples, for this optimizer alone.
 
-        The next step uses sum(weight * gradient) / sum(weight). With `count=False` the loss is a
-        further term for examples that another call has counted. Towers take a list of losses,
-        and may take one of weights.
+        The next step uses sum(weight * gradient) / sum(weight), which `.grad` shows until then.
+        `weight` is 1 by default. With `count=False` the loss is a further term for examples that
+        another call has counted. Towers take a list of losses, and may take one of weights.
         """
-        if suspension.intercepts():
-            self._roster.follow(self.param_groups)
-            return self._source.rehearse(loss, weight, count, self._scale_for)
-        self._source.keep(self._differentiate(loss, weight, count, retain_graph))
+        self._parameters.follow(self.param_groups)
+        try:
+            with self._source.accumulate(Backward(loss, weight, count, retain_graph)):
+                pass
+        except ValueError:
+            self._parameters.check_still_in_model()  # the likelier cause of a loss that misses us
+            raise
 
-    def minimize(self, loss: Loss, weight: Weight = 1, *, lot: Any = None) -> Report:
+    def minimize(self, loss: Loss, weight: Weight | None = None, *, lot: Any = None) -> Report:
         """`backward`, then `step`. `loss` may be a function that returns it.
 
         With a private `lot`, `loss(batch)` is called on its batches, and returns a loss for each
         example. If it returns a scalar, it is called on each example alone.
         """
-        return minimize({self: loss}, weight, lot=lot)[self]
+        self._minimize([], [loss], weight, lot)
+        return self._engine.report
 
-    @optimizer_hooks.untraced
+    @untraced
+    def _minimize(self, others: list[Any], losses: list[Any], weight: Any, lot: Any) -> None:
+        """No player keeps a gradient, or moves, unless the settings and losses of all are good."""
+        players = [self, *others]
+        opened = [Optimizer._clear_if_empty(player) for player in players]
+        try:
+            try:
+                if lot is None:
+                    losses = list(map(backward.evaluate, losses))
+                prepared = list(map(Optimizer._prepare, players))
+                with ExitStack() as passes:
+                    for i, player in enumerate(players):
+                        call = Backward(losses[i], weight, None, i < len(others), lot)
+                        passes.enter_context(Optimizer._accumulate_last(player, call, i == 0))
+            except BaseException as error:
+                self._strategy.abort(error)
+                raise
+            # Whatever code runs before a step, such as an earlier player's hook, may change things.
+            self._prepared = None if lot is not None or self._is_intercepted() else prepared[0]
+            for player in players:
+                player.step()
+                self._prepared = None
+        except BaseException:
+            self._prepared = None
+            for clear in filter(None, opened):  # or a second try would count these gradients twice
+                clear()
+            raise
+
+    def _clear_if_empty(self) -> Callable[[], None] | None:
+        return self._source.clear if self._source.is_empty else None
+
+    def _accumulate_last(self, call: Backward, is_first: bool) -> AbstractContextManager[None]:
+        if not self._is_intercepted():
+            # Only the first player may send early, since all ranks finish one step before the next.
+            call = Backward(
+                *call[:5],
+                True,
+                self._strategy.overlap if is_first and self._strategy.overlaps else None,
+            )
+        return self._source.accumulate(call)
+
+    def _is_intercepted(self) -> bool:
+        """Whether a hook or a subclass runs its own code before `step`."""
+        return type(self).step is not Optimizer.step or optimizer_hooks.has_pre_hooks(self)
+
+    @untraced
     def gradients(self) -> dict[str, Tensor]:
-        """Copies of the kept gradients by name: unscaled, averaged, and in float32 or wider."""
-        self._roster.follow(self.param_groups)
-        return self._source.by_name()
+        """Copies of the accumulated gradients by name: unscaled, averaged, in float32 or wider."""
+        if self._privacy is not None:
+            raise RuntimeError("a private optimizer has no gradients(): they have had no noise yet")
+        self._parameters.follow(self.param_groups)
+        if (gradients := self._source.state_dict().accumulated) is None:
+            tensors = self._parameters.tensors
+            gradients = Gradients(tensors, list(map(backward.grad_of, tensors)))
+        unscale, copies = (
+            gradients.unscale(),
+            zip(self._parameters.names, gradients.copies(), strict=True),
+        )
+        return {name: copy.mul_(unscale) for name, copy in copies if copy is not None}
 
-    @optimizer_hooks.untraced
+    @untraced
     def apply(self, gradients: Mapping[str, Tensor | None]) -> Report:
-        """Steps on these true gradients, by name, in the place of the kept ones."""
-        if suspension.intercepts():
-            return self.report
-        self._begin_step()
-        with self._source.supplying(gradients, self._scaler.for_graph(False)):
-            self.step()
+        """Steps on these true gradients, by name, in the place of the accumulated ones."""
+        if self._privacy is not None:
+            raise RuntimeError("a private optimizer has no apply: its gradients must pass clipping")
+        if self._prepare() is not None:
+            accumulated = self._source.state_dict().accumulated
+            given = from_caller(
+                gradients, self._parameters, accumulated, self._engine.loss_scale(False)
+            )
+            self._supplied = given.lend(self._source.clear)
+            try:
+                self.step()
+            finally:
+                self._supplied = None
+            self._source.clear()
         return self.report
 
     @overload
@@ -263,91 +315,93 @@ class Optimizer(torch.optim.Optimizer):
     def input_grad(
         self, outputs: Tensor | Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> tuple[Tensor, ...]: ...
-    @optimizer_hooks.untraced
+    @untraced
     def input_grad(self, outputs: Any, inputs: Any) -> Any:
         """The gradient of the sum of `outputs`, to build a penalty from.
 
         It is taken under the loss scale, and comes back unscaled, in float32 or wider.
         """
         outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
-        found = backward.of_inputs(outputs, inputs, self._scale_for(outputs))
+        scale = self._engine.loss_scale(survey(outputs, find_fp16=True).holds_fp16)
+        found = backward.of_inputs(outputs, inputs, scale)
         return found[0] if isinstance(inputs, Tensor) else found
 
-    @optimizer_hooks.untraced
+    @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears `.grad`, and lets go of what `backward` kept."""
-        if not (self._source.probed or suspension.intercepts()):
+        """Clears `.grad`, and what `backward` has accumulated."""
+        if not suspension.active:
             self._source.clear()
-        self._source.probed = False
-        self._guard.at_zero_grad()
-        if not set_to_none:
-            return super().zero_grad(set_to_none)
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
+        self._parameters.statistics.at_zero_grad()
+        self._parameters.follow(self.param_groups)
+        if not (rivals := windows_on(self._parameters)):
+            return self._zero_grad(set_to_none)
+        with rivals[0].vacated(show=True, others=rivals):  # other players keep theirs
+            self._zero_grad(set_to_none)
+
+    def _zero_grad(self, set_to_none: bool) -> None:
+        backward.set_grads(self._parameters.tensors) if set_to_none else super().zero_grad(False)
 
     def averaged(self) -> AbstractContextManager[None]:
         """A context in which the model holds the Polyak average. Buffers are not averaged."""
         if self.average is None:
             raise RuntimeError("there is no average to swap in: pass average=0.999, for example")
-        self._settle()
-        self._roster.follow(self.param_groups)
-        entries = self._replica.whole(self._entries, ["average"])
-        return averaging.swapped(self._roster.parameters, entries if self.updates else {})
+        self._synchronize()
+        self._parameters.follow(self.param_groups)
+        entries = self._strategy.full_state(["average"], self._is_idle())
+        return averaging.swapped(self._parameters.tensors, entries if self.updates else {})
+
+    def _is_idle(self) -> bool:
+        has_grad = backward.any_tensor(map(backward.grad_of, self._parameters.tensors))
+        return self._source.is_empty and not has_grad and not averaging.is_swapped(self._parameters)
+
+    # What users read and set
 
     @property  # type: ignore[override]
     def state(self) -> Entries:
         """As in torch. On a GPU, reading it waits for the last step, which may be a skip."""
-        self._settle()
-        return self._entries
+        self._synchronize()
+        return self._engine.state.entries
 
     @state.setter
     def state(self, entries: Entries) -> None:
-        self._settle()
-        self._entries = entries
+        self._synchronize()
+        self._engine.state.entries = entries
+
+    @property
+    def clip_norm(self) -> Any:
+        return self._hyper.clip_norm
+
+    @clip_norm.setter
+    def clip_norm(self, value: float | None) -> None:
+        self._hyper.clip_norm = value
+
+    @property
+    def average(self) -> Any:
+        return self._hyper.average
+
+    @average.setter
+    def average(self, value: float | Schedule | None) -> None:
+        self._hyper.average = value
+
+    @property
+    def report(self) -> Report:
+        """What the last step did."""
+        return self._engine.report
 
     @property
     def updates(self) -> int:
         """The number of applied steps."""
-        self._settle()
-        return self._progress.updates
+        self._synchronize()
+        return self._engine.progress.updates
 
     @property
-    def privacy(self) -> Plugin | None:
-        return self._source.privacy
+    def privacy(self) -> Any:
+        return self._privacy
 
     @property
     def backend(self) -> str:
         devices = (parameter.device for group in self.param_groups for parameter in group["params"])
-        return backends.name_in_use(self._backend, devices)
-
-    # Their parts
-
-    def _differentiate(
-        self,
-        loss: Losses,
-        weight: Weight,
-        count: bool,
-        retain: bool,
-        overlap: Overlap | None = None,
-    ) -> Any:
-        self._roster.follow(self.param_groups)
-        wrappers.refuse_wrapped(self._roster)
-        return self._source.differentiate(loss, weight, count, retain, self._scale_for, overlap)
-
-    def _scale_for(self, outputs: list[Tensor]) -> float | None:
-        holds_fp16 = graph.inspect_graph(outputs, find_fp16=self._scaler.automatic)
-        if holds_fp16 or self._scaler.explicit:
-            self._settle()  # the last step may have moved the scale
-        return self._scaler.for_graph(holds_fp16)
-
-    def _allocate(self) -> None:
-        """Answers a probe: creates every trainable parameter's state, and counts no update."""
-        trainable = [parameter.requires_grad for parameter in self._roster.parameters]
-        reading = self._settings.read_layouts(self)
-        self._state.prepare(self._entries, self._roster, reading, trainable, self.updates == 0)
-        self._state.confirm()
-        self._source.probed = True
+        return backends.name_in_use(self._engine.state.backend, devices)
 
     # Groups, checkpoints and copies
 
@@ -356,99 +410,128 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError("a group is a dict with the key 'params'")
         if misplaced := param_group.keys() & {"clip_norm", "loss_scale", "average"}:
             raise ValueError(f"{min(misplaced)} belongs to the whole optimizer, not to a group")
-        self._settle()
+        if self._is_built:
+            combinations.require(Capability.LATE_GROUPS, self._strategy.cannot)
+        self._synchronize()
+        algorithm = self._algorithm_for(param_group)
+        combinations.check_rules(
+            [algorithm], self._strategy.cannot, getattr(self._privacy, "cannot", {})
+        )
+        defaults = self.defaults if algorithm is self._hyper.own else algorithm.defaults
         # torch.distributed.checkpoint restores only the keys that a live group has.
-        group: Group = self.defaults | param_group | {checkpoint.KEY: checkpoint.FORMAT}
-        self._settings.check(group, self.initial_state)
-        group["params"] = list(unpack(group["params"]))
-        self._source.admit(group["params"])
-        self._roster.admit(group, self.param_groups, self._backend)
+        group: Group = defaults | param_group | {checkpoint.KEY: checkpoint.FORMAT}
+        if "rule" in group:
+            group["rule"] = algorithm.name
+        self._hyper.check(group, algorithm, self.initial_state)
+        self._parameters.admit(group, self.param_groups)
+        self._hyper.algorithms[algorithm.name] = algorithm
         self.param_groups.append(group)
-        self._settings.follow(self.param_groups)[-1].adopt_schedule()
-        self._roster.follow(self.param_groups)
-        self._guard = StatisticsGuard(self._roster.layers)
+        self._hyper.follow(self.param_groups)[-1].adopt_schedule()
+        self._parameters.follow(self.param_groups)
         if self._is_built:
             try:
-                self._meet_others()
+                self._set_up()
             except BaseException:
                 self.param_groups.pop()
                 raise
 
-    def _meet_others(self) -> None:
-        players.check_replicas(self)
-        self._replica.admit()
+    def _algorithm_for(self, group: Group) -> Algorithm:
+        known, kind = self._hyper.algorithms, group.get("rule", type(self))
+        if isinstance(kind, str):
+            named = [each for name, each in known.items() if name.lower() == kind.lower()]
+            if named:
+                return named[0]
+            kind = class_named(kind)
+        if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+            raise TypeError(
+                f"a group's rule is a gradstep optimizer class or its name, not {kind!r}"
+            )
+        if (name := kind.rule_name()) in known and known[name].rule.function is kind.rule:
+            return known[name]
+        if name in known:
+            raise ValueError(f"two different rules of this optimizer are both called {name}")
+        # Only its constructor knows a class's defaults, so we build one on a tensor of no use.
+        settings = {key: value for key, value in group.items() if key not in ("params", "rule")}
+        takes_defaults = "defaults" in inspect.signature(kind).parameters
+        sample = kind([torch.zeros(1, device="cpu")], *[settings] * takes_defaults)
+        rule = Rule.read(kind.rule, sample.defaults)
+        return Algorithm(name, rule, sample.defaults, kind.ranges, sample.initial_state)
+
+    def _set_up(self) -> None:
+        """Whenever groups have joined."""
+        parameters, strategy = self._parameters, self._strategy
+        parameters.find_modules(self.param_groups)
+        combinations.check_overlap(parameters, strategy)
+        strategy.setup(self._engine, [reader.algorithm for reader in self._hyper.readers])
+        has_fp16 = any(p.dtype is torch.float16 and p.requires_grad for p in parameters.tensors)
+        self._warns_of_fp16 = has_fp16 and self._engine.progress.scaler.automatic
+        # A GradScaler refuses to unscale fp16, and would skip a step that other ranks wait for.
+        if has_fp16 or strategy.steps_together:
+            optimizer_hooks.take_over_unscaling(self)
 
     def state_dict(self) -> dict[str, Any]:
         """Like torch's, it holds the live tensors: copy it to keep it past the next step."""
         self._begin("save the optimizer")
-        self._guard.remember()  # as a resumed run will
-        return optimizer_hooks.save_with_hooks(self, checkpoint.save)
+        self._parameters.statistics.remember()  # as a resumed run will
+        return optimizer_hooks.save_with_hooks(self, lambda: checkpoint.save(self._parts()))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads our state or that of torch's namesake. One that does not fit changes nothing."""
         self._begin("load a state")
-        optimizer_hooks.load_with_hooks(self, checkpoint.load, state_dict)
+        optimizer_hooks.load_with_hooks(
+            self, lambda saved: checkpoint.load(self._parts(), saved), state_dict
+        )
+
+    def _parts(self) -> checkpoint.Parts:
+        self._hyper.follow(self.param_groups)
+        parts = self._parameters, self._hyper, self._engine, self._source, self._strategy
+        return checkpoint.Parts(*parts, self.initial_state, self._is_idle())
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle()
-        averaging.refuse_while_swapped(self._roster, "copy the optimizer")
+        self._synchronize()
+        averaging.refuse_while_swapped(self._parameters, "copy the optimizer")
         return optimizer_hooks.without_attachments(vars(self))
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)
+        """Users also call it to reset the state."""
+        super().__setstate__({key: value for key, value in attributes.items() if key != "state"})
         del self.defaults["differentiable"]  # which torch adds
-        if self._summaries is not None:
-            self._prefix = self._summaries.new_prefix()
-        players.register(self)
+        if "state" in attributes:
+            self.state = attributes["state"]
+        combinations.register(self._strategy)
 
 
-@optimizer_hooks.untraced
 def minimize(
-    losses: Mapping[Optimizer, Loss], weight: Weight = 1, *, lot: Any = None
+    losses: Mapping[Optimizer, Loss], weight: Weight | None = None, *, lot: Any = None
 ) -> dict[Optimizer, Report]:
     """Takes every player's gradient at today's weights, then steps them in the order given."""
     if not isinstance(losses, Mapping) or not all(isinstance(o, Optimizer) for o in losses):
         raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
-    opened = [optimizer._source for optimizer in losses if optimizer._source.is_empty()]
-    try:
-        _keep_gradients(losses, weight, lot)
-        for optimizer in losses:
-            optimizer.step()
-    except BaseException:
-        for source in opened:  # or a second try would count these gradients twice
-            source.clear()
-        raise
+    if losses:
+        first, *others = losses
+        first._minimize(others, list(losses.values()), weight, lot)  # noqa: SLF001 (this module's)
     return {optimizer: optimizer.report for optimizer in losses}
 
 
-def _keep_gradients(losses: Mapping[Optimizer, Any], weight: Weight, lot: Any) -> None:
-    """Bad settings and losses are refused before any player keeps a gradient or moves."""
-    try:
-        for optimizer in losses:
-            optimizer._begin_step()
-            optimizer._settings.read(optimizer, optimizer._progress.updates)
-        if lot is not None:
-            if not all(map(callable, losses.values())):
-                raise TypeError("with lot=, minimize takes a function from a batch to its losses")
-            for optimizer, function in losses.items():
-                each = partial(optimizer.backward, weight=weight)
-                optimizer._source.accumulate_lot(function, lot, each)
-            return
-        if suspension.active:
-            for optimizer, loss in losses.items():
-                optimizer.backward(backward.evaluate(loss), weight)
-            return
-        found: list[Any] = []
-        values = list(map(backward.evaluate, losses.values()))
-        for optimizer in losses:
-            # Only the first player may send early, since all ranks finish one step before the next.
-            overlap = None if found else optimizer._replica.overlap
-            if overlap and optimizer_hooks.is_intercepted(optimizer, Optimizer.step):
-                overlap = None  # that code may still want to read the gradients, or add to them
-            loss = values.pop(0)
-            found.append(optimizer._differentiate(loss, weight, True, bool(values), overlap))
-        for optimizer in losses:
-            optimizer._source.keep(found.pop(0))
-    except BaseException as error:
-        next(iter(losses))._replica.abandon(error)
-        raise
+def class_named(name: str) -> type[Optimizer]:
+    if (kind := _BUILT_IN.get(str(name).lower())) is None:
+        names = ", ".join(kind.__name__ for kind in _BUILT_IN.values())
+        raise ValueError(f"there is no optimizer called {name!r}. The names are {names}.")
+    return kind
+
+
+def _check_options(
+    kind: type, differentiable: bool, summaries: Any, privacy: Any, replicas: Any
+) -> None:
+    if not hasattr(kind, "rule"):
+        raise TypeError("gs.Optimizer has no rule: use a subclass, such as gs.AdamW")
+    if differentiable:
+        raise ValueError("differentiable=True: autograd cannot see through a fused step")
+    if not isinstance(summaries, TensorBoard | None):
+        raise TypeError(f"summaries must be a gs.TensorBoard or None, not {summaries!r}")
+    if privacy is not None and not isinstance(privacy, PrivacyOption):
+        raise TypeError(f"privacy must be a gs.Privacy or None, not {privacy!r}")
+    if replicas is not None and not isinstance(replicas, ReplicasOption):
+        raise TypeError(
+            f"replicas takes a gs.AllReduce, gs.Towers or gs.ParameterServer, not {replicas!r}"
+        )

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from inspect import GEN_CREATED, getgeneratorlocals, getgeneratorstate
+from types import GeneratorType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-# What torch.compile and checkpoint_wrapper add to a name. A checkpoint should not depend on them.
-_WRAPPER_COMPONENTS = ("_orig_mod", "_checkpoint_wrapped_module")
+from gradstep.compat.internals import buffers_of, parameters_of
+from gradstep.step.identity import same_objects
+from gradstep.step.parameters import plain_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +56,18 @@ def select(module: nn.Module, *patterns: str, exclude: str | Iterable[str] = ())
             passed.add(id(parameter))
     if patterns and not named:
         raise ValueError(f"the selection {patterns} is empty: it leaves no parameter")
-    layers = [
+    return Selection(root, named, layers_of(root, chosen))
+
+
+def layers_of(root: nn.Module, ids: set[int]) -> list[nn.Module]:
+    """The modules that own a parameter or buffer with one of these ids."""
+    return [
         layer
         for layer in root.modules()
-        if not chosen.isdisjoint(map(id, (*layer._parameters.values(), *layer._buffers.values())))
+        if not ids.isdisjoint(
+            map(id, (*parameters_of(layer).values(), *buffers_of(layer).values()))
+        )
     ]
-    return Selection(root, named, layers)
 
 
 def named_parameters(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -67,13 +76,9 @@ def named_parameters(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
         yield plain_name(name), parameter
 
 
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_COMPONENTS)
-
-
 def as_groups(params: Any) -> list[dict[str, Any]]:
     """An optimizer's first argument as torch's list of groups."""
-    if isinstance(params, nn.Module | Selection | Tensor | set | str):
+    if isinstance(params, nn.Module | Selection | Tensor | set | str) or _module_behind(params):
         return [{"params": params}]
     items = list(params)
     return items if items and isinstance(items[0], dict) else [{"params": items}]
@@ -84,6 +89,8 @@ def unpack(params: Any) -> Iterator[Selection | tuple[str | None, Tensor]]:
     match params:
         case nn.Module():
             yield select(params)
+        case GeneratorType() if module := _module_behind(params):
+            yield module
         case Selection():
             yield params
         case Tensor():
@@ -100,6 +107,19 @@ def unpack(params: Any) -> Iterator[Selection | tuple[str | None, Tensor]]:
                 "params takes a module, gs.select(...), parameters, named parameters or a list "
                 f"of groups, not a {type(params).__name__}"
             )
+
+
+def _module_behind(params: Any) -> Selection | None:
+    """An unread `module.parameters()` still knows its module, which spares a search for it."""
+    if getattr(params, "gi_code", None) is not nn.Module.parameters.__code__:
+        return None
+    if (
+        getgeneratorstate(params) != GEN_CREATED
+        or not (known := getgeneratorlocals(params))["recurse"]
+    ):
+        return None
+    selection = select(known["self"])
+    return selection if same_objects(list(selection), list(known["self"].parameters())) else None
 
 
 def _unwrap(module: nn.Module) -> nn.Module:

@@ -24,6 +24,7 @@ class Loader:
         return math.ceil(self._sampler.mechanism.examples / self._sampler.mechanism.lot_size)
 
     def __iter__(self) -> Iterator[Lot]:
+        self._sampler.take_back_interrupted()
         samples = self._prefetching() if self.num_workers else self._drawing(len(self))
         return self._sampler.open_in_turn(samples)
 

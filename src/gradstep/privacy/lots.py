@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,15 @@ class Fetcher:
         fetch_many = getattr(self.dataset, "__getitems__", None)  # as a DataLoader would use it
         return fetch_many(indices) if fetch_many else [self.dataset[i] for i in indices]
 
+    def listed_examples(self, indices: list[int]) -> list[Any]:
+        examples = self.examples(indices)
+        if not isinstance(examples, list | tuple) or len(examples) != len(indices):
+            raise TypeError(
+                "the data set's __getitems__ must return a list of examples, so that each can be "
+                "collated alone. Stack them in collate_fn."
+            )
+        return list(examples)
+
     def collate(self, examples: list[Any]) -> Any:
         return (self.collate_fn or default_collate)(examples)
 
@@ -67,7 +76,8 @@ class Sample:
     prefetched: Iterator[Batch] | None = None  # for the first pass over it
     is_read: bool = False  # whether each of its examples was handed out
     is_closed: bool = False
-    has_failed: bool = False  # whether the user has been shown an error over it
+    has_failed: bool = False  # whether we have raised an error over it
+    was_interrupted: bool = False  # whether any other error ended `minimize`
     follows_a_skip: bool = False  # whether an earlier lot of the same loop got no step
     noises: Counter[float] = field(default_factory=Counter)  # of its releases
     unstepped: set[int] = field(default_factory=set)  # the ids of sources that have begun on it
@@ -102,7 +112,20 @@ def size_of(x: Any) -> int:
         return len(x) if is_flat else sum(map(size_of, x))
     if isinstance(x, Mapping):
         return sum(map(size_of, x.values()))
-    return x.size if isinstance(x, np.ndarray) else len(x) if isinstance(x, str | bytes) else 1
+    if isinstance(x, np.ndarray | str | bytes):
+        return x.size if isinstance(x, np.ndarray) else len(x)
+    return _size_of_object(x)
+
+
+def _size_of_object(x: Any) -> int:
+    """Such as a dataclass. It does not follow further objects, which may be the whole data set."""
+    values = (
+        [getattr(x, f.name) for f in fields(x)]
+        if is_dataclass(x)
+        else getattr(x, "__dict__", {}).values()
+    )
+    kinds = Tensor, np.ndarray, str, bytes, list, tuple
+    return 1 + sum(size_of(v) for v in values if isinstance(v, kinds) or is_dataclass(v))
 
 
 def _holds_text(x: Any) -> bool:

@@ -6,12 +6,12 @@ import math
 import operator
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor, nn
 
 from gradstep.privacy.accounting import Release
 from gradstep.privacy.ledger import Budget, Ledger, Run, total
@@ -21,8 +21,8 @@ from gradstep.ranges import NOT_NEGATIVE, POSITIVE, Range, check_count
 LEAST_SECRET_SEED = 2**64
 _RANGES = {"clip": POSITIVE, "noise": NOT_NEGATIVE}
 
-# The mechanism that last trained each live parameter, which outlives its optimizer.
-_trained_by = WeakIdKeyDictionary()
+# For each live layer, the mechanism that trained it last, which outlives its optimizer.
+_trained_by = WeakKeyDictionary[nn.Module, "Mechanism"]()
 
 
 class Mechanism:
@@ -66,21 +66,20 @@ class Mechanism:
         if self.awaits_tensors and count:
             self.noise, self.awaits_tensors = self.noise * math.sqrt(count), False
 
-    def take_over(self, parameters: Iterable[Tensor]) -> None:
+    def take_over(self, layers: Sequence[nn.Module]) -> None:
         """Weights keep what an earlier `Privacy` has spent on them."""
-        parameters = list(parameters)
-        for earlier in set(map(_trained_by.get, parameters)) - {None, self}:
+        for earlier in {_trained_by.get(layer, self) for layer in layers} - {self}:
             runs = earlier.ledger.runs
             if earlier.seed == self.seed is not None:
-                if self.is_secret and earlier.ledger.draws and not self.ledger.draws:
+                if self.is_secret and earlier.ledger.draws > self.ledger.draws:
                     raise RuntimeError(
                         "these parameters were trained with this seed before, so the same noise "
-                        "would be used twice. Load that run's checkpoint, or use a new seed."
+                        "would be used twice. Load its last checkpoint, or use a new seed."
                     )
                 runs = {name: run for name, run in runs.items() if name not in self.ledger.runs}
             self.ledger.merge(runs)
-        for parameter in parameters:
-            _trained_by[parameter] = self
+        for layer in layers:
+            _trained_by[layer] = self
 
     def charge(self, earlier: Counter[float], tensors: int) -> Counter[float]:
         """Books a release, or raises if it does not fit the budget.
@@ -113,7 +112,8 @@ class Mechanism:
         """What all ranks must have in common, for one charge to be true of all their examples."""
         settings = self.examples, self.lot_size, self.clip, self.noise, self.per_tensor
         budget = self.budget and (self.budget.epsilon, self.budget.delta)
-        return settings, self.is_secret, budget, self.ledger.to_json()
+        spent = sorted(self.ledger.releases.items()), self.ledger.lots, self.ledger.draws
+        return settings, self.is_secret, budget, spent
 
     def save(self, unreleased_lots: int) -> str:
         """One string, which every way of saving an optimizer leaves whole."""

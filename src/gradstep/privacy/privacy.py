@@ -17,8 +17,9 @@ from gradstep.privacy.mechanism import Mechanism
 from gradstep.privacy.sampling import Sampler
 from gradstep.privacy.source import PrivateSource
 from gradstep.ranges import check_count
-from gradstep.step.loss_scale import LossScaler
-from gradstep.step.parameters import Parameters
+from gradstep.step.engine import Engine
+from gradstep.step.source import Place
+from gradstep.step.strategy import Capability
 
 
 class Privacy:
@@ -35,6 +36,11 @@ class Privacy:
             below 2**64 is for tests, and protects nothing.
         budget: An (epsilon, delta) that no step may pass.
     """
+
+    cannot = {
+        Capability.DYNAMIC_SCALE: "be private, since it depends on the data: give a fixed one",
+        Capability.REPLICA_GRADIENTS: "be private: those gradients have had no noise",
+    }
 
     def __init__(
         self,
@@ -113,6 +119,7 @@ class Privacy:
         fetcher, batch_size = self._check_data(dataset, collate_fn, batch_size)
         steps = check_count("steps", self._planned_steps if steps is None else steps, least=0)
         sampler, ledger = self._sampler, self._mechanism.ledger
+        sampler.take_back_interrupted()
         if sampler.has_drawn and 0 < steps <= ledger.lots:
             raise RuntimeError(
                 f"steps={steps} counts the lots of the whole run, and {ledger.lots} have been "
@@ -144,12 +151,10 @@ class Privacy:
         """What every step so far has cost, those before a resume included."""
         return accounting.epsilon(self._mechanism.ledger.releases, delta)
 
-    def source(
-        self, roster: Parameters, scaler: LossScaler, rank: int, ranks: int
-    ) -> PrivateSource:
+    def source(self, engine: Engine, place: Place) -> PrivateSource:
         """Called by an optimizer, for the object that takes its gradients."""
-        self._sampler.assign_rank(rank, ranks)
-        return PrivateSource(roster, scaler, self, self._sampler)
+        self._sampler.assign_rank(place)
+        return PrivateSource(engine, self, self._sampler)
 
     def __repr__(self) -> str:
         shown = "examples", "lot_size", "clip", "noise", "per_tensor"

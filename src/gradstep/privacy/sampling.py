@@ -9,6 +9,7 @@ from gradstep.privacy.checks.checker import Checker, checked_batches
 from gradstep.privacy.lots import Fetcher, Lot, Sample
 from gradstep.privacy.mechanism import Mechanism
 from gradstep.privacy.randomness import Stream
+from gradstep.step.source import Place
 
 SKIPPED = (
     "a lot was passed over with no step. Which lots are skipped depends on their data, as when one "
@@ -28,21 +29,27 @@ class Sampler:
         self.checkers = WeakSet[Checker]()
         self.lot: Lot | None = None  # the open one
         self.sample: Sample | None = None  # and its contents
+        self._interrupted: dict[int, list[int]] = {}  # a lot to serve again, by its number
         self._passes = WeakSet[Generator[Any, None, None]]()
 
-    def assign_rank(self, rank: int, ranks: int) -> None:
+    def assign_rank(self, place: Place) -> None:
+        rank, ranks, token = place
         if (rank, ranks) != (self.rank, self.ranks) and (self.has_optimizer or self.lot):
             raise ValueError(
                 "the ranks divide the examples of a gs.Privacy among them. So all of its "
                 "optimizers need the same replicas, and the first must be built before a lot is "
                 "drawn."
             )
+        if ranks > 1 and self.mechanism.seed is None and not self.has_optimizer:
+            self.mechanism.name = token  # so that each rank knows a checkpoint for its own past
         self.rank, self.ranks, self.has_optimizer = rank, ranks, True
 
     def draw(self, fetcher: Fetcher, batch_size: int | None, number: int) -> Sample:
         """Nothing is spent, or counted, until the sample is opened."""
         mechanism = self.mechanism
         self.check_size(fetcher.dataset)
+        if (indices := self._interrupted.pop(number, None)) is not None:
+            return Sample(fetcher, indices, batch_size, is_read=not indices)
         stream = Stream(mechanism.seed, "lot", number)
         indices = stream.sample(mechanism.examples, float(mechanism.lot_size))
         if self.ranks > 1:
@@ -63,8 +70,16 @@ class Sampler:
                 follows_a_skip |= self._close(excused=False)
         self.has_drawn = True
 
+    def take_back_interrupted(self) -> None:
+        """A lot whose function raised is served again, so that an error cannot skip it."""
+        sample, ledger = self.sample, self.mechanism.ledger
+        if sample and sample.was_interrupted and not (sample.has_failed or sample.noises):
+            if self.ranks == 1:
+                self._interrupted, ledger.lots = {ledger.lots: sample.indices}, ledger.lots - 1
+            self._close(excused=True)
+
     def loaded(self) -> None:
-        self.has_drawn = False
+        self.has_drawn, self._interrupted = False, {}
         if self.sample is not None:
             self.sample.unstepped.clear()
             self.sample.has_failed = True  # so that a new loop may leave it behind

@@ -1,11 +1,8 @@
 """Adam and Adamax (Kingma and Ba 2015), AMSGrad (Reddi et al. 2018), AdamW (Loshchilov 2019)."""
 
-from typing import Any
-
 from gradstep import ops
-from gradstep.aliases import Group, Rate
+from gradstep.aliases import Group
 from gradstep.ops import Value
-from gradstep.optim.optimizer import Optimizer
 from gradstep.rules.common import descent
 
 
@@ -38,73 +35,5 @@ def adamax(
     return w - lr / (1 - beta1**step) * exp_avg / exp_inf, exp_avg, exp_inf
 
 
-class Adam(Optimizer):
-    """`torch.optim.Adam`."""
-
-    rule = adam
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Rate = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = False,
-        **options: Any,
-    ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
-        super().__init__(params, defaults, **options)
-
-    def initial_state(self, group: Group) -> dict[str, float]:
-        return {"exp_avg": 0, "exp_avg_sq": 0} | ({"max_exp_avg_sq": 0} if group["amsgrad"] else {})
-
-
-class AdamW(Adam):
-    """`torch.optim.AdamW`."""
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Rate = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        **options: Any,
-    ) -> None:
-        super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
-        )
-
-
-class Adamax(Optimizer):
-    """`torch.optim.Adamax`."""
-
-    rule = adamax
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Rate = 2e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        **options: Any,
-    ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
-        super().__init__(params, defaults, **options)
+def initial_state(group: Group) -> dict[str, float]:
+    return {"exp_avg": 0, "exp_avg_sq": 0} | ({"max_exp_avg_sq": 0} if group["amsgrad"] else {})

@@ -1,12 +1,8 @@
 """sugartensor's MaxProp and, with momentum, its AdaMax."""
 
-from typing import Any
-
 from gradstep import ops
-from gradstep.aliases import Group, Rate
+from gradstep.aliases import Group
 from gradstep.ops import Value
-from gradstep.optim.optimizer import Optimizer
-from gradstep.ranges import BELOW_ONE
 
 
 def maxprop(
@@ -17,16 +13,5 @@ def maxprop(
     return w - lr * exp_avg / exp_inf, exp_avg, exp_inf
 
 
-class MaxProp(Optimizer):
-    """Divides by a decaying maximum of the gradient's size. It has no bias correction."""
-
-    rule = maxprop
-    ranges = {"momentum": BELOW_ONE}
-
-    def __init__(
-        self, params: Any, lr: Rate = 1e-3, beta2: float = 0.99, momentum: float = 0, **options: Any
-    ) -> None:
-        super().__init__(params, dict(lr=lr, beta2=beta2, momentum=momentum), **options)
-
-    def initial_state(self, group: Group) -> dict[str, float]:
-        return {"exp_inf": 0} | ({"exp_avg": 0} if group["momentum"] else {})
+def initial_state(group: Group) -> dict[str, float]:
+    return {"exp_inf": 0} | ({"exp_avg": 0} if group["momentum"] else {})

@@ -1,12 +1,8 @@
 """RMSProp (Tieleman and Hinton 2012; centered, Graves 2013), as torch and TensorFlow 1 have it."""
 
-from typing import Any
-
 from gradstep import ops
-from gradstep.aliases import Group, Rate
+from gradstep.aliases import Group
 from gradstep.ops import Value
-from gradstep.optim.optimizer import Optimizer
-from gradstep.ranges import FRACTION
 from gradstep.rules.common import descent
 
 
@@ -41,67 +37,6 @@ def _moments(
     return square_avg, grad_avg, variance
 
 
-def _initial_state(group: Group, square_avg: float) -> dict[str, float]:
+def initial_state(group: Group, square_avg: float) -> dict[str, float]:
     optional = {"grad_avg": group["centered"], "momentum_buffer": group["momentum"]}
     return {"square_avg": square_avg} | {name: 0 for name, used in optional.items() if used}
-
-
-class RMSprop(Optimizer):
-    """`torch.optim.RMSprop`."""
-
-    rule = rmsprop
-    ranges = {"alpha": FRACTION}
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Rate = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
-        centered: bool = False,
-        capturable: bool = False,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        **options: Any,
-    ) -> None:
-        defaults = dict(
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            centered=centered,
-            maximize=maximize,
-        )
-        super().__init__(params, defaults, **options)
-
-    def initial_state(self, group: Group) -> dict[str, float]:
-        return _initial_state(group, square_avg=0)
-
-
-class TFRMSprop(Optimizer):
-    """TensorFlow 1's RMSProp: the mean square starts at 1, so the first steps are small.
-
-    `eps` stands under the root, and the rate inside the momentum.
-    """
-
-    rule = tf_rmsprop
-    ranges = {"decay": FRACTION}
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Rate = 1e-3,
-        decay: float = 0.9,
-        momentum: float = 0,
-        eps: float = 1e-10,
-        centered: bool = False,
-        **options: Any,
-    ) -> None:
-        defaults = dict(lr=lr, decay=decay, momentum=momentum, eps=eps, centered=centered)
-        super().__init__(params, defaults, **options)
-
-    def initial_state(self, group: Group) -> dict[str, float]:
-        return _initial_state(group, square_avg=1)

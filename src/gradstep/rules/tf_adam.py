@@ -4,13 +4,11 @@ Both bias corrections go into the rate, so `eps` is added to the uncorrected dev
 `eps` makes that equal to torch's Adam.
 """
 
-from typing import Any
+from collections.abc import Iterable
 
 from gradstep import ops
-from gradstep.aliases import Group, Rate
+from gradstep.aliases import Group
 from gradstep.ops import Value
-from gradstep.optim.optimizer import Optimizer
-from gradstep.ranges import Range
 
 
 def tf_adam(
@@ -54,60 +52,5 @@ def _corrected(lr: Value, beta1: Value, beta2: Value, step: Value) -> Value:
     return lr * ops.sqrt(1 - beta2**step) / (1 - beta1**step)
 
 
-class TFAdam(Optimizer):
-    """TensorFlow 1's Adam, and Glow's adam.
-
-    Each update multiplies the weights by `weight_multiplier`. Glow calls that weight decay, but 1
-    turns it off, and 0 would erase the model.
-    """
-
-    rule = tf_adam
-    ranges = {"weight_multiplier": Range(0, 1, "(]")}
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Rate = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_multiplier: float = 1,
-        **options: Any,
-    ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_multiplier=weight_multiplier)
-        super().__init__(params, defaults, **options)
-
-    def initial_state(self, group: Group) -> dict[str, float]:
-        state = super().initial_state(group)
-        if not group["betas"][0]:
-            del state["exp_avg"]
-        return state
-
-
-class GlowAdamax(TFAdam):
-    """Glow's adamax."""
-
-    rule = glow_adamax  # type: ignore[assignment]
-
-
-class GlowAdam2(TFAdam):
-    """Glow's adam2 and, with `scale_beta2`, its adam2_old.
-
-    Its second moment averages the mean of each replica's own squared gradient, and `scale_beta2`
-    puts max(0, 1 - replicas * (1 - beta2)) in the place of beta2. For a single replica both come
-    to `TFAdam`.
-    """
-
-    rule = glow_adam2  # type: ignore[assignment]
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Rate = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_multiplier: float = 1,
-        scale_beta2: bool = False,
-        **options: Any,
-    ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_multiplier=weight_multiplier)
-        Optimizer.__init__(self, params, defaults | {"scale_beta2": scale_beta2}, **options)
+def initial_state(group: Group, states: Iterable[str]) -> dict[str, float]:
+    return {name: 0 for name in states if name != "exp_avg" or group["betas"][0]}

@@ -1,246 +1,252 @@
-"""Where a step's gradients come from: `backward`, the caller, or `.grad`."""
+"""The usual gradient source: what `opt.backward` has accumulated, or else `.grad`."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from itertools import repeat
-from operator import attrgetter, is_not
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from inspect import currentframe
+from traceback import walk_stack
+from typing import Any
 
 from torch import Tensor
 
-from gradstep.kernels.gradient_column import check_gradient
+from gradstep.compat import dtensor
+from gradstep.compat.internals import accumulate_hooks_of, version_of
+from gradstep.compat.wrappers import Wrappers, Wrapping, mean_over
 from gradstep.ranges import NOT_NEGATIVE
-from gradstep.step import backward
+from gradstep.step import backward, other_optimizers
+from gradstep.step.backward import any_tensor, grad_of, set_grads
+from gradstep.step.engine import Engine
 from gradstep.step.gradients import Buffers, Gradients
-from gradstep.step.loss_scale import LossScaler
-from gradstep.step.parameters import Parameters
+from gradstep.step.graph import Survey, survey
+from gradstep.step.source import Backward, GradientSource, SourceState
+from gradstep.step.suspension import suspension
+from gradstep.step.window import Placeholder, Window
 
-ScaleFor = Callable[[list[Tensor]], float | None]
-Backward = Callable[[], list[Tensor | None]]
-# Takes a step's last loss, its backward pass, what was kept, and the term that the pass is to fill.
-Overlap = Callable[[Tensor, Backward, Gradients | None, Gradients], None]
-
-_grad = attrgetter("grad")
-_MIXED = (
-    "this optimizer {}, and cannot mix that with {}: one of the gradients would be dropped. "
-    "Use one way throughout. If the .grad is another optimizer's, clear it with zero_grad()."
-)
+PER_REPLICA = "it is one replica's part of the gradient, and an edit would not do what it says"
 
 
-@runtime_checkable
-class Plugin(Protocol):
-    """What `privacy=` takes."""
+class Accumulator(GradientSource):
+    """`refusal` is its window's."""
 
-    def source(self, roster: Parameters, scaler: LossScaler, rank: int, ranks: int) -> "Source": ...
+    def __init__(self, engine: Engine, refusal: str | None = None) -> None:
+        self.engine, self.parameters = engine, engine.parameters
+        self.window = Window(self.parameters, refusal)
+        self._has_replicas = refusal is not None
+        self._buffers, self._wrappers = Buffers(), Wrappers()
+        self._withheld = other_optimizers.Withheld()
+        self._stepped_on: _Fingerprint | None = None  # the `.grad` that the last step applied
+        self._own_examples = 0.0  # this rank's, under DDP or FSDP
+        self._is_unreduced = False
 
-
-class Outline(NamedTuple):
-    """What a rank tells the others of its gradients before any travel."""
-
-    has_gradients: bool = False
-    unit: float = 0
-    examples: float = 0
-    loss_scale: float | None = None
-    tensors: Sequence[Tensor | None] = ()
-    terms: object = None  # what must be the same on all ranks
-
-
-class Source:
-    """Holds an optimizer to one way of getting gradients, so that none is dropped in silence.
-
-    These methods are all that the step knows of gradients. Privacy plugs in by overriding them.
-    """
-
-    def __init__(self, roster: Parameters, must_scale: bool) -> None:
-        self.roster, self._must_scale = roster, must_scale
-        self.privacy: Plugin | None = None
-        self.kept: Gradients | None = None
-        self.supplied: Gradients | None = None  # during `apply`
-        self.probed = False  # whether the next `zero_grad` is the end of a probe
-        self._way: str | None = None  # "backward" or "grad", once one was used
-        self._buffers = Buffers()
-        self._grad_was_clear = True  # when the kept window opened
-
-    def admit(self, items: Sequence[object]) -> None:
-        """Sees the selections and parameters of a group before it joins."""
-
-    def complete(self, from_first_rank: Callable[[int], int]) -> None:
-        """Called once the constructor's groups have all joined."""
-
-    def accumulate_lot(
-        self, function: Callable[[Any], Any], lot: Any, backward: Callable[[Any], None]
-    ) -> None:
-        raise TypeError("lot= is for private training: pass privacy= to the optimizer")
-
-    def rehearse(self, loss: Any, weight: Any, count: bool, scale_for: ScaleFor) -> None:
-        """Stands in for `differentiate` and `keep` while optimizers are suspended."""
-
-    def differentiate(
-        self,
-        loss: Any,
-        weight: Any,
-        count: bool,
-        retain_graph: bool,
-        scale_for: ScaleFor,
-        overlap: Overlap | None = None,
-    ) -> Any:
-        """Returns what `keep` takes. Until then, the next step is as it was."""
-        loss = backward.check_loss(backward.only_loss(loss))
-        weight = NOT_NEGATIVE.check("weight", weight)
-        if self._way == "grad":
-            raise RuntimeError(_MIXED.format("has stepped from .grad", "opt.backward"))
-        if weight == 0:
-            return None
-        scale, roster = scale_for([loss]), self.roster
-        self._own_kept()
-        loss, parameters = backward.scaled(loss, scale), roster.parameters
-        new = Gradients(parameters, [], weight / (scale or 1), weight if count else 0, scale)
-        run = partial(backward.differentiate, loss, parameters, retain_graph, roster)
-        if overlap is not None and not self.any_grad():  # which `keep` has to see
-            return overlap(loss, run, self.kept, new)
-        new.tensors = run()
-        return new
-
-    def keep(self, new: Any) -> None:
-        self._way = "backward"
-        if new is None:
-            return
-        if self.kept is not None:
-            return self.kept.add(new)
-        self._grad_was_clear = not self.any_grad()
-        if not self._grad_was_clear:
-            warnings.warn(
-                "some parameters hold a .grad, which opt.backward neither reads nor changes. "
-                "That is right if another optimizer owns it. If it is meant for this one, pass "
-                "its loss to opt.backward too.",
-                stacklevel=4,
-            )
-        self.kept, new.buffers = new, self._buffers
-
-    def take(self) -> Gradients | None:
-        """What a step is to apply. It stays ours until `spend`."""
-        if self.supplied is not None:
-            return self.supplied
-        if self._way == "backward":
-            if (self.kept is None or self._grad_was_clear) and self.any_grad():
-                raise RuntimeError(_MIXED.format("uses opt.backward", "loss.backward() and .grad"))
-        elif self._must_scale and self.any_grad():
-            raise RuntimeError(
-                "loss_scale would go unused, because loss.backward() left the gradients in .grad. "
-                "Use opt.backward(loss) or opt.minimize(loss), or leave loss_scale out."
-            )
-        return self._current()
-
-    def spend(self) -> None:
-        self.kept = None
-        if self._way is None and self.supplied is None and self.any_grad():
-            self._way = "grad"
-
-    def outline(self, optimizer: Any) -> Outline:
-        """Makes the checks of `take`, and changes nothing."""
-        found = self.take_with_others(optimizer)
-        if found is None:
-            return Outline()
-        return Outline(True, found.unit, found.examples, found.loss_scale, found.tensors)
-
-    def take_with_others(self, optimizer: Any) -> Gradients | None:
-        """This replica's part in a step, or None if it has no gradient."""
-        found = self.take()
-        if found is None or all(tensor is None for tensor in found.tensors):
-            return None
-        if found.lent:
-            rows = zip(found.tensors, found.parameters, self.roster.names, strict=True)
-            for gradient, parameter, name in rows:
-                if gradient is not None:
-                    check_gradient(gradient, parameter, name)
-        # A GradScaler that leaves the skip to `step` also leaves it the unscaling.
-        scale = getattr(optimizer, "grad_scale", None)
-        return found if scale is None else replace(found, unit=found.unit / float(scale))
-
-    def refuse_kept(self, reason: str) -> None:
-        if self.kept is not None:
-            raise RuntimeError(f"cannot save between backward and step, because {reason}")
-
+    @property
     def is_empty(self) -> bool:
-        return self.kept is None
+        return self.window.read() is None
+
+    @contextmanager
+    def accumulate(self, call: Backward) -> Iterator[None]:
+        if call.lot is not None:
+            raise TypeError("lot= is for private training: pass privacy= to the optimizer")
+        if suspension.active:
+            yield
+            return
+        if not call.is_last:
+            other_optimizers.watch_steps()
+        with self.window.vacated(show=not call.is_last):
+            if self.window.gradients is not None and call.weight is None and call.counts is None:
+                warn_at_users_line(
+                    "the calls of opt.backward before a step are averaged, and not added up as "
+                    "those of loss.backward() are, so do not divide the loss by their number. To "
+                    "say that you mean this, pass weight=, or count=False for a further term."
+                )
+            foreign = self._set_aside_foreign()
+            try:
+                terms = self.differentiate(call)
+            finally:
+                if foreign:
+                    set_grads(foreign, foreign.values())
+            yield
+            for term in terms:
+                self.add(term)
+
+    def differentiate(self, call: Backward) -> Sequence[Gradients]:
+        loss, parameters = backward.check_loss(backward.only_loss(call.loss)), self.parameters
+        weight = 1.0 if call.weight is None else NOT_NEGATIVE.check("weight", call.weight)
+        examples = 0 if call.counts is not None and not call.counts else weight
+        wrapping = self._wrappers.find(parameters.tensors, parameters.ids, parameters.version)
+        if weight == 0 and wrapping is None:
+            return ()
+        graph = survey([loss], self.engine.progress.scaler.automatic)
+        scale = self.engine.loss_scale(graph.holds_fp16)
+        if not parameters.ids.issuperset(map(id, graph.leaves)):
+            self._withheld.note(graph.leaves, parameters.ids)
+        run = partial(
+            backward.differentiate,
+            *(loss, scale, graph, parameters.tensors, parameters.ids, call.retain_graph),
+        )
+        new = Gradients(parameters.tensors, [], weight / (scale or 1), examples, scale)
+        if wrapping is not None:
+            return self._differentiate_wrapped(loss, weight, new, graph, call, wrapping)
+        if not graph.custom and parameters.ids.isdisjoint(map(id, graph.leaves)):
+            backward.refuse_unreached(parameters)
+        if call.overlap is not None and not graph.custom:  # which may reach a weight twice
+            call.overlap(run, self.window.gradients, new)
+            return ()
+        new.tensors = run()
+        if not any_tensor(new.tensors):
+            # A hook may have taken the gradient, to step during the backward pass.
+            if not any(map(accumulate_hooks_of, parameters.tensors)):
+                backward.refuse_unreached(parameters)
+            return ()
+        return (new,)
+
+    def add(self, new: Gradients) -> None:
+        if self.window.gradients is None:
+            self.window.gradients, new.buffers = new, self._buffers
+        else:
+            self.window.gradients.add(new)
+
+    def finalize(self) -> Gradients | None:
+        if (gradients := self.window.read()) is None:
+            return self._from_grad()
+        if self._is_unreduced:
+            raise RuntimeError(
+                "the last backward pass ran with gradient synchronization off, so its gradient "
+                "was not reduced over the ranks. Run a step's last one outside no_sync()."
+            )
+        gradients.align(self.parameters.tensors)
+        return gradients.lend(self.clear)
 
     def clear(self) -> None:
-        self.kept = None
+        self.window.clear()
 
-    def save(self) -> str | None:
-        """The privacy ledger."""
-        return None
+    def state_dict(self) -> SourceState:
+        if (gradients := self.window.read()) is not None:
+            gradients.align(self.parameters.tensors)
+        return SourceState(gradients)
 
-    def check_saved(self, ledger: str | None, has_gradients: bool) -> None:
-        if ledger is not None:
+    def load_state_dict(self, saved: SourceState) -> None:
+        if saved.ledger is not None:
             raise ValueError(
                 "the state was saved by a private optimizer, and its ledger would be lost: pass "
                 "privacy= to this one too"
             )
-
-    def restart(self, kept: Gradients | None, ledger: str | None) -> None:
-        """After a checkpoint was loaded, either way is open again."""
         self.clear()
-        self._way = None
-        if kept is not None:
-            self.keep(kept)
+        if saved.accumulated is not None:
+            with self.window.vacated(show=True):
+                self.add(saved.accumulated)
+                self._own_examples, self._is_unreduced = saved.accumulated.examples, False
 
-    @contextmanager
-    def supplying(
-        self, given: Mapping[str, Tensor | None], loss_scale: float | None
-    ) -> Iterator[None]:
-        """They stand for the kept gradients, so an overflow in them still moves the loss scale."""
-        tensors = _from_caller(given, self.roster)
-        if self.kept is not None:
-            loss_scale = self.kept.loss_scale
-        weight = (self.kept and self.kept.examples) or 1.0  # among replicas
-        parameters = self.roster.parameters
-        self.supplied = Gradients(parameters, tensors, weight, weight, loss_scale, lent=True)
-        try:
-            yield
-            self.kept = None
-        finally:
-            self.supplied = None
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stepped_on": None}
 
-    def by_name(self) -> dict[str, Tensor]:
-        if (found := self._current()) is None:
-            return {}
-        unscale, copies = found.unscale(), zip(self.roster.names, found.copies(), strict=True)
-        return {name: copy.mul_(unscale) for name, copy in copies if copy is not None}
+    # Gradients that loss.backward() left
 
-    def any_grad(self) -> bool:
-        return any(map(is_not, map(_grad, self.roster.parameters), repeat(None)))
-
-    def _own_kept(self) -> None:
-        if self.kept is not None:
-            self.kept.align(self.roster.parameters)
-            self.kept.own()
-
-    def _current(self) -> Gradients | None:
-        parameters = self.roster.parameters
-        if self._way != "backward":
-            return Gradients(parameters, list(map(_grad, parameters)), lent=True)
-        if self.kept is not None:
-            self.kept.align(parameters)
-        return self.kept
-
-
-def _from_caller(given: Mapping[str, Tensor | None], roster: Parameters) -> list[Tensor | None]:
-    if not isinstance(given, Mapping):
-        raise TypeError(f"apply takes a dict of gradients by name, not a {type(given).__name__}")
-    if unknown := given.keys() - set(roster.names):
-        raise ValueError(
-            f"apply got a gradient for {min(map(repr, unknown))}, which is no parameter of this "
-            f"optimizer. Its names are like {roster.names[0]!r}."
+    def _from_grad(self) -> Gradients | None:
+        tensors = list(map(grad_of, self.parameters.tensors))
+        for rival in self.window.rivals():
+            if rival.was_edited():
+                raise RuntimeError(
+                    "another optimizer's opt.backward has a gradient waiting in the .grad of these "
+                    "parameters, and one cannot mix that with loss.backward(). Use opt.backward "
+                    "for both, or take the other optimizer's step first."
+                )
+            theirs = set(map(id, rival.shown))
+            tensors = [None if id(tensor) in theirs else tensor for tensor in tensors]
+        if not (present := [tensor for tensor in tensors if tensor is not None]):
+            return None
+        if self.engine.progress.scaler.explicit:
+            raise RuntimeError(
+                "loss_scale would go unused, because loss.backward() left the gradients in .grad. "
+                "Use opt.backward(loss) or opt.minimize(loss), or leave loss_scale out."
+            )
+        consume = partial(setattr, self, "_stepped_on", _Fingerprint(present))
+        return Gradients(
+            self.parameters.tensors, tensors, borrowed=True, consume=consume, is_raw=True
         )
-    for name, gradient in given.items():
-        if gradient is not None and not (
-            isinstance(gradient, Tensor) and gradient.is_floating_point()
-        ):
-            kind = gradient.dtype if isinstance(gradient, Tensor) else type(gradient).__name__
-            raise TypeError(f"the gradient of {name} must be a floating-point tensor, not {kind}")
-    pairs = zip(roster.names, roster.parameters, strict=True)
-    return [given.get(name) if parameter.requires_grad else None for name, parameter in pairs]
+
+    def _set_aside_foreign(self) -> dict[Tensor, Tensor]:
+        """Empties `.grad` for our pass. Returns what has to go back, because it is another's."""
+        if not any_tensor(map(grad_of, self.parameters.tensors)):
+            return {}
+        found = {p: p.grad for p in self.parameters.tensors if p.grad is not None}
+        if self._stepped_on is not None and self._stepped_on.matches(list(found.values())):
+            set_grads(found)  # a step has applied them, and no zero_grad followed
+            return {}
+        # One that is zero, or whose optimizer is gone, is no loss to anyone.
+        foreign = {
+            p: grad
+            for p, grad in found.items()
+            if not isinstance(grad, Placeholder) and dtensor.local(grad).to_dense().any()
+        }
+        if (parameter := other_optimizers.first_held_once(foreign)) is not None:
+            raise RuntimeError(
+                f"{self.parameters.name_of(parameter)} has a .grad from loss.backward() that no "
+                "step has applied. opt.backward cannot mix that with its own, and would drop it. "
+                "Pass that loss to opt.backward too, or call zero_grad() first."
+            )
+        set_grads(found)
+        return foreign
+
+    # DDP and FSDP
+
+    def _differentiate_wrapped(
+        self,
+        loss: Tensor,
+        weight: float,
+        new: Gradients,
+        graph: Survey,
+        call: Backward,
+        wrapping: Wrapping,
+    ) -> Sequence[Gradients]:
+        """The wrapper averages the sum that it finds in `.grad`, so the sum has to grow there.
+
+        That mean is right only if the sums are in one unit on all ranks.
+        """
+        if self._has_replicas:
+            raise RuntimeError("the model is wrapped in DDP or FSDP: use either that or replicas=")
+        parameters, earlier, scale = self.parameters, self.window.gradients, new.loss_scale or 1
+        reached = (
+            parameters.ids if graph.custom else parameters.ids.intersection(map(id, graph.leaves))
+        )
+        if not loss.requires_grad or not (reached or wrapping.sharded is not None):
+            backward.refuse_unreached(parameters)
+        groups = wrapping.begin_backward(reached)
+        own = new.examples + (self._own_examples if earlier else 0)
+        new.examples = mean_over(groups, own, parameters.tensors[0].device)
+        new.unit = (new.examples or 1) / scale
+        if earlier is not None:
+            # FSDP may hold a sum that `.grad` does not show, so there the unit has to stay.
+            if not groups or wrapping.sharded is not None:
+                new.unit = earlier.unit if not earlier.borrowed or scale == 1 else new.unit
+            earlier.align(parameters.tensors)
+            set_grads(parameters.tensors, earlier.in_unit(new.unit))
+        self.window.gradients, factor = None, weight / new.unit
+        new.tensors = backward.differentiate(
+            *(loss, None if factor == 1 else factor, graph, parameters.tensors, parameters.ids),
+            *(call.retain_graph, wrapping.is_shared or wrapping.sharded is not None),
+        )
+        if wrapping.is_shared:
+            new.own()  # another optimizer's pass may write into the buckets that these lie in
+        self._own_examples = own
+        self._is_unreduced = not (groups and any_tensor(new.tensors))
+        return (new,)
+
+
+class _Fingerprint:
+    """Tells whether tensors are the ones that it saw, unwritten. It keeps none of them alive."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._first = weakref.ref(tensors[0])
+        self.marks = len(tensors), sum(map(version_of, tensors))
+
+    def matches(self, tensors: list[Tensor]) -> bool:
+        return self._first() is tensors[0] and _Fingerprint(tensors).marks == self.marks
+
+
+def warn_at_users_line(message: str) -> None:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    inside = "gradstep.", "contextlib", "torch."
+    level = next((i for i, name in enumerate(list(modules), 1) if not name.startswith(inside)), 1)
+    warnings.warn(message, stacklevel=level)

@@ -42,12 +42,12 @@ def _write(parameters: list[Tensor], values: list[Tensor]) -> None:
     torch.clear_autocast_cache()
 
 
-def is_swapped(roster: Parameters) -> bool:
-    return any(not swap.isdisjoint(map(id, roster.parameters)) for swap in [*open_swaps.values()])
+def is_swapped(parameters: Parameters) -> bool:
+    return any(not swap.isdisjoint(map(id, parameters.tensors)) for swap in [*open_swaps.values()])
 
 
-def refuse_while_swapped(roster: Parameters, action: str) -> None:
-    if is_swapped(roster):
+def refuse_while_swapped(parameters: Parameters, action: str) -> None:
+    if is_swapped(parameters):
         raise RuntimeError(
             f"cannot {action} inside averaged(), because the model then holds the average and "
             "not the weights that are being trained"

@@ -1,6 +1,6 @@
 """The gradients of one step, and their accumulation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from gradstep.compat.dtensor import copy_all
+from gradstep.compat.internals import foreach_add_, foreach_mul_
 from gradstep.kernels.checks import TensorGuard
 from gradstep.kernels.element import new_like
+from gradstep.step.parameters import Parameters
 
 _layout, _device = attrgetter("layout"), attrgetter("device")
 
@@ -19,13 +21,16 @@ class Buffers:
     """Room for each parameter's sum, kept from step to step: fresh pages cost more than the sum."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._rooms: dict[int, Tensor] = {}  # by the id of their owner
         self._owners: list[Tensor] = []
         self._watch = TensorGuard([])
 
     def like(self, parameters: list[Tensor]) -> list[Tensor]:
         if not self._watch.holds():
-            self._rooms, self._owners = {}, []
+            self.clear()
         if new := [p for p in parameters if id(p) not in self._rooms]:
             with torch.inference_mode(False):
                 self._rooms.update(zip(map(id, new), map(new_like, new), strict=True))
@@ -35,6 +40,10 @@ class Buffers:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Buffers, ()
+
+
+def _nothing() -> None:
+    pass
 
 
 @dataclass(slots=True)
@@ -50,9 +59,25 @@ class Gradients:
     examples: float = 1.0
     loss_scale: float | None = None
     owned: bool = False  # whether the tensors are sums of our own, which we may add to in place
-    lent: bool = False  # whether they are the user's, as `.grad` is
-    spreads: list[Tensor | None] | None = None  # see `spread_of`
+    borrowed: bool = False  # whether the user can reach them, as through `.grad`
+    is_raw: bool = False  # whether `loss.backward()` left them, under a scale that is not ours
+    spreads: list[Tensor | None] | None = None  # of the replicas' gradients around these
     buffers: Buffers | None = None  # where sums may go
+    consume: Callable[[], None] = _nothing  # tells their source that a step has used them
+    # Privacy's tensors exist only once all ranks have agreed on `terms`, and noise was added.
+    withheld: Callable[[], list[Tensor | None]] | None = None
+    terms: object = None
+
+    def lend(self, consume: Callable[[], None]) -> "Gradients":
+        """The same tensors, for a step. A source that held `consume` itself would be in a cycle."""
+        lent = Gradients(self.parameters, self.tensors, self.unit, self.examples, self.loss_scale)
+        lent.owned, lent.borrowed, lent.consume = self.owned, self.borrowed, consume
+        return lent
+
+    def release(self) -> "Gradients":
+        if self.withheld is not None:
+            self.tensors, self.withheld = self.withheld(), None
+        return self
 
     @classmethod
     def empty_like(cls, other: "Gradients") -> "Gradients":
@@ -77,7 +102,7 @@ class Gradients:
         """Autograd may hand one tensor to two parameters, or write it again in its next pass."""
         if not self.owned:
             self._take(self.tensors, _present(self.tensors))
-            self.owned = True
+            self.owned, self.borrowed = True, False
 
     @torch.no_grad()
     def add(self, new: "Gradients") -> None:
@@ -88,13 +113,28 @@ class Gradients:
         rows = _present(terms)
         if later := [i for i in rows if sums[i] is not None]:
             totals: list[Any] = [sums[i] for i in later]
-            torch._foreach_add_(totals, _alike([terms[i] for i in later], totals), alpha=ratio)
+            foreach_add_(totals, _alike([terms[i] for i in later], totals), alpha=ratio)
         if len(later) < len(rows):
             firsts = self._take(terms, [i for i in rows if sums[i] is None])
             if ratio != 1:
-                torch._foreach_mul_(firsts, ratio)
+                foreach_mul_(firsts, ratio)
         self.examples += new.examples
         self.loss_scale = new.loss_scale or self.loss_scale
+
+    def give_up_buffers(self) -> None:
+        """The user may keep a `.grad`, so the next step must not write there."""
+        if self.buffers is not None:
+            self.buffers.clear()
+
+    @torch.no_grad()
+    def in_unit(self, unit: float) -> list[Tensor | None]:
+        """As tensors that `.grad` can take."""
+        ratio, pairs = self.unit / unit, zip(self.tensors, self.parameters, strict=True)
+        self.give_up_buffers()
+        return [
+            None if x is None else (x if ratio == 1 else x * ratio).to(p.grad_dtype or x.dtype)
+            for x, p in pairs
+        ]
 
     def copies(self) -> list[Tensor | None]:
         """Dense, and in float32 or wider."""
@@ -113,30 +153,30 @@ class Gradients:
         return rooms
 
 
-def spread_of(total: Tensor, squares: Tensor, examples: float) -> Tensor:
-    """The weighted deviation of the replicas' gradients from their mean, in the unit of `total`.
-
-    `squares`, which is overwritten, is the sum of each replica's own sum squared, over its own
-    examples. The mean of the replicas' squares is then the mean's square plus the spread's.
-    """
-    return squares.mul_(examples).sub_(total.double().square()).clamp_(min=0).sqrt_()
-
-
-@torch.no_grad()
-def spreads_of(total: Gradients, replicas: Sequence[Gradients]) -> list[Tensor | None]:
-    total.own()
-    for replica in replicas:
-        replica.align(total.parameters)
-    spreads: list[Tensor | None] = [None] * len(total.tensors)
-    for i, whole in enumerate(total.tensors):
-        if whole is not None:
-            squares = torch.zeros_like(whole, dtype=torch.float64)
-            for replica in replicas:
-                if (own := replica.tensors[i]) is not None and replica.examples:
-                    factor = (replica.unit / total.unit) ** 2 / replica.examples
-                    squares.add_(own.to(squares).square(), alpha=factor)
-            spreads[i] = spread_of(whole, squares, total.examples)
-    return spreads
+def from_caller(
+    given: Mapping[str, Tensor | None],
+    parameters: Parameters,
+    accumulated: Gradients | None,
+    loss_scale: float | None,
+) -> Gradients:
+    """They stand for the accumulated gradients, so an overflow in them still moves the scale."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"apply takes a dict of gradients by name, not a {type(given).__name__}")
+    if unknown := given.keys() - set(parameters.names):
+        raise ValueError(
+            f"apply got a gradient for {min(map(repr, unknown))}, which is no parameter of this "
+            f"optimizer. Its names are like {parameters.names[0]!r}."
+        )
+    for name, x in given.items():
+        if x is not None and not (isinstance(x, Tensor) and x.is_floating_point()):
+            kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            raise TypeError(f"the gradient of {name} must be a floating-point tensor, not {kind}")
+    pairs = zip(parameters.names, parameters.tensors, strict=True)
+    tensors = [given.get(name) if parameter.requires_grad else None for name, parameter in pairs]
+    tensors = [None if x is None else x.detach() for x in tensors]  # which resolves a placeholder
+    weight = (accumulated and accumulated.examples) or 1.0  # among replicas
+    scale = accumulated.loss_scale if accumulated else loss_scale
+    return Gradients(parameters.tensors, tensors, weight, weight, scale, borrowed=True)
 
 
 def _present(tensors: list[Tensor | None]) -> list[int]:

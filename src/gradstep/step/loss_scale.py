@@ -56,20 +56,16 @@ _PRIVATE_SCALE = 128.0
 
 
 class LossScaler:
-    """One optimizer's loss scale."""
+    """One optimizer's loss scale. Under privacy it `is_fixed`."""
 
-    def __init__(self, option: LossScale, private: bool) -> None:
+    def __init__(self, option: LossScale, is_fixed: bool) -> None:
         if isinstance(option, DynamicScale) and not option.enabled:
             option = None
         self.automatic = isinstance(option, str) and option == "auto"
         self.explicit = option is not None and not self.automatic
-        if private and isinstance(option, DynamicScale):
-            raise ValueError(
-                "a dynamic loss scale depends on the data, so privacy needs a fixed one"
-            )
-        if private and self.automatic:
+        if is_fixed and self.automatic:
             option = _PRIVATE_SCALE
-        self.policy = DynamicScale() if self.automatic and not private else None
+        self.policy = DynamicScale() if self.automatic and not is_fixed else None
         if isinstance(option, DynamicScale):
             self.policy = option
         if self.policy is not None:
@@ -81,10 +77,6 @@ class LossScaler:
         else:
             self.scale = 1.0 if option is None else POSITIVE.check("loss_scale", option)
         self.good_steps = self.bad_steps = 0
-
-    def for_graph(self, holds_fp16: bool) -> float | None:
-        """The scale of a loss, or None if it needs none."""
-        return self.scale if self.explicit or (self.automatic and holds_fp16) else None
 
     def adapt(self, applied: bool) -> None:
         policy = self.policy

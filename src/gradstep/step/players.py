@@ -1,46 +1,25 @@
-"""The live optimizers of this process, whose parameters may overlap."""
+"""Weak lists of the live optimizers' parts, since their parameters may overlap."""
 
-import gc
-import threading
-from typing import Any
-from weakref import WeakSet
+import weakref
+from typing import Generic, TypeVar
 
-_players = WeakSet[Any]()
-_lock = threading.Lock()
+T = TypeVar("T")
 
 
-def register(player: Any) -> None:
-    """Lets others find its `_entries`, and so its masters."""
-    with _lock:
-        _players.add(player)
+class Registry(Generic[T]):
+    """Unlike a `WeakSet`, it is quick, and may be read while another thread changes it."""
 
+    def __init__(self) -> None:
+        self.members: dict[int, weakref.ref[T]] = {}
 
-def everyone() -> list[Any]:
-    with _lock:
-        return list(_players)
+    def add(self, member: T) -> None:
+        if (key := id(member)) not in self.members:
+            forget = self.members.pop
+            self.members[key] = weakref.ref(member, lambda _: forget(key, None))
 
+    def discard(self, member: T) -> None:
+        self.members.pop(id(member), None)
 
-def check_replicas(optimizer: Any) -> None:
-    """Two sets of replicas would each keep a copy of a shared weight, and undo each other."""
-    if _conflict(optimizer) is None:
-        return
-    gc.collect()  # an optimizer that was dropped may linger in a cycle
-    if (name := _conflict(optimizer)) is not None:
-        raise ValueError(
-            f"{name} also belongs to another optimizer. Optimizers whose parameters overlap need "
-            "one and the same replicas object, without shard=True. If the other optimizer is no "
-            "longer used, delete it first."
-        )
-
-
-def _conflict(optimizer: Any) -> str | None:
-    ours, roster = optimizer._replica, optimizer._roster
-    theirs = {
-        id(parameter)
-        for other in everyone()
-        if other._replica is not ours
-        and (other._replica.replicas is not ours.replicas or ours.sharded)
-        for parameter in other._roster.parameters
-    }
-    pairs = zip(roster.names, roster.parameters, strict=True)
-    return next((name for name, parameter in pairs if id(parameter) in theirs), None)
+    def others(self, own: object = None) -> list[T]:
+        found = (reference() for reference in self.members.copy().values())
+        return [member for member in found if member is not None and member is not own]

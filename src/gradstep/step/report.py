@@ -56,6 +56,11 @@ class Report:
         return self._counts[0] + self.applied
 
     @property
+    def updates_if_applied(self) -> int:
+        """Unlike `updates`, it never waits for a GPU."""
+        return self._counts[0] + 1
+
+    @property
     def skips(self) -> int:
         """The number of steps so far that were skipped because a gradient was not finite."""
         return self._counts[1] + (self._measurement is not None and not self.applied)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from gradstep.compat.internals import buffers_of, flatten_tensors, foreach_copy_
 from gradstep.step.identity import same_objects
 
 
@@ -33,11 +34,11 @@ def hold_statistics(*modules: nn.Module) -> Iterator[None]:
     try:
         # The layers move stand-ins, so that nothing that autograd saved is overwritten later.
         for layer, name, buffer in held:
-            layer._buffers[name] = buffer.clone()
+            buffers_of(layer)[name] = buffer.clone()
         yield
     finally:
         for layer, name, buffer in held:
-            layer._buffers[name] = buffer
+            buffers_of(layer)[name] = buffer
 
 
 class _LastFinite:
@@ -50,10 +51,10 @@ class _LastFinite:
         finalize(self, layer.register_load_state_dict_post_hook(_after_load).remove)
 
     def remember(self) -> None:
-        live = {name: self.layer._buffers[name] for name in self.names}
+        live = {name: buffers_of(self.layer)[name] for name in self.names}
         for name, buffer in live.items():
-            if _is_readable(buffer) and buffer.isfinite().all():  # type: ignore[union-attr]
-                self.like(name, buffer).copy_(buffer.detach())  # type: ignore[arg-type,union-attr]
+            if _is_readable(buffer) and buffer.isfinite().all():
+                self.like(name, buffer).copy_(buffer.detach())
 
     @torch.inference_mode(False)
     def like(self, name: str, buffer: Tensor) -> Tensor:
@@ -119,11 +120,11 @@ class StatisticsGuard:
 
     def overwrite(self, values: list[Tensor]) -> None:
         """Gives `buffers()` new values, which become the ones to go back to."""
-        torch._foreach_copy_([buffer.data for buffer in self.buffers()], values)
+        foreach_copy_([buffer.data for buffer in self.buffers()], values)
         self._protect()
 
     def _look_up(self) -> list[Any]:
-        return [record.layer._buffers.get(name) for record, name in self._places]
+        return [buffers_of(record.layer).get(name) for record, name in self._places]
 
     def _protect(self) -> None:
         buffers = self._look_up()
@@ -160,15 +161,12 @@ class _Batch:
         return list(map(Tensor.data_ptr, self._buffers)) == self._addresses
 
     def protect(self) -> None:
-        live = _flatten(self._live)
+        live = flatten_tensors(self._live)
         # On a GPU, asking would make the step wait.
         if not (live.is_cpu and math.isfinite(live.sum())):
             faults = live.new_zeros(len(self._live), dtype=torch.int32)
             faults.index_add_(0, self._owners, live.isfinite().logical_not().int())
-            good = torch.where(faults[self._owners] > 0, _flatten(self._saved), live)
+            good = torch.where(faults[self._owners] > 0, flatten_tensors(self._saved), live)
             pieces = zip(good.split(self._sizes), self._live, strict=True)
-            torch._foreach_copy_(self._live, [piece.view_as(like) for piece, like in pieces])
-        torch._foreach_copy_(self._saved, self._live)
-
-
-_flatten = torch._utils._flatten_dense_tensors
+            foreach_copy_(self._live, [piece.view_as(like) for piece, like in pieces])
+        foreach_copy_(self._saved, self._live)

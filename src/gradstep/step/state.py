@@ -1,6 +1,6 @@
-"""Keeps `opt.state` fit for the kernels: the rule's state, the masters and the average."""
+"""`opt.state`, and the table of its tensors that the kernels walk."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
 from itertools import chain
 from typing import Any
 
@@ -11,275 +11,219 @@ from torch.nn.parameter import is_lazy
 
 from gradstep.compat import dtensor
 from gradstep.kernels import checks
-from gradstep.kernels.element import HALF, TRAINABLE, Rule, Variant, new_like, working_dtype
+from gradstep.kernels.element import TRAINABLE, Variant, new_like
 from gradstep.kernels.executor import Row
 from gradstep.kernels.table import Table
-from gradstep.optim.hyperparameters import Hyperparameters, Layout
-from gradstep.step import players
 from gradstep.step.gradients import Gradients
+from gradstep.step.hyperparameters import GroupSpec, Hyperparameters
 from gradstep.step.identity import same_objects
-from gradstep.step.parameters import Parameters, check_dtype
-from gradstep.step.strategy import Strategy
+from gradstep.step.parameters import Parameters, check_trainable
+from gradstep.step.players import Registry
+from gradstep.step.sharding import Sharding
+from gradstep.step.specs import AVERAGE, MASTER, specs_by_name
 
 Entry = dict[str, Any]
-Entries = dict[Tensor, Entry]  # opt.state
-
-
-def other_masters(own: Entries) -> dict[Tensor, Tensor]:
-    """The masters that other live optimizers hold and that still fit their parameters."""
-    others = [player._entries for player in players.everyone() if player._entries is not own]
-    return {
-        parameter: master
-        for entries in others
-        for parameter, entry in list(entries.items())
-        if (master := entry.get("master")) is not None and _fits(master, parameter)
-    }
-
-
-@torch.no_grad()
-def share_masters(loaded: Entries, own: Entries) -> None:
-    """A loaded master goes into the one that other optimizers hold, so that there stays one."""
-    masters = other_masters(own)
-    for parameter, entry in loaded.items():
-        if "master" in entry and parameter in masters:
-            entry["master"] = masters[parameter].copy_(entry["master"])
-
-
-def _contents(entries: Entries) -> list[Any]:
-    return list(chain.from_iterable(map(dict.values, entries.values())))
+Entries = dict[Any, Entry]  # by parameter, apart from what users put there themselves
 
 
 class State:
     """Builds the table of a step, and builds it anew when anything in it was touched.
 
-    State is created before the kernels run, and so before a step is known to be applied.
-    `take_back` leaves no trace of one that was not.
+    State is created, and steps are counted, before a step is known to be applied. `roll_back`
+    leaves no trace of one that was not.
     """
 
-    def __init__(self, rule: Rule, backend: str, replica: Strategy) -> None:
-        self._rule, self._backend, self._replica = rule, backend, replica
+    def __init__(self, parameters: Parameters, backend: str, sharding: Sharding) -> None:
+        self.parameters, self.backend, self.sharding = parameters, backend, sharding
+        self.entries: Entries = defaultdict(dict)
         self._table: Table | None = None
         self._created: list[tuple[Tensor, str]] = []
         self._counted: Any = None
+        _every_state.add(self)
 
-    def prepare(
-        self,
-        entries: Entries,
-        roster: Parameters,
-        reading: Hyperparameters,
-        present: list[bool],
-        first: bool,
-    ) -> Table:
+    def prepare(self, hyper: Hyperparameters, present: list[bool], first: bool) -> Table:
         """A checked table that has state for each parameter with a gradient, `present`.
 
         `first` says that no update has been applied yet.
         """
-        if first and reading.averaged:
-            self._restart_averages(entries)
+        if first and hyper.averaged:
+            self._restart_averages()
         table = self._table
         if not (
             table is not None
-            and roster.parameters is self._parameters
-            and (reading is self._reading or self._suits(reading))
+            and self.parameters.version == self._version
+            and (hyper.groups is self._groups or hyper.groups == self._groups)
+            and hyper.averaged == self._averaged
             and (present == self._present or self._covers(present))
-            and same_objects(_contents(entries), self._contents)
-            and (not self._sharded or same_objects(self._local_tensors(), self._locals))
+            and same_objects(self._read_contents(), self._contents)
+            and (not self._dtensors or same_objects(self._local_tensors(), self._locals))
             and (self._wholes is None or self._wholes.holds())
             and table.unchanged()
         ):
             self._table = None
-            table = self._table = self._build(entries, roster, reading, present)
+            table = self._table = self._build(hyper, present)
         return table
 
-    def feed(
-        self, found: Gradients, present: list[bool], reading: Hyperparameters, unscale: float
-    ) -> None:
+    def bind(self, table: Table, gradients: Gradients, present: list[bool]) -> None:
         """Points the table at the gradients, and advances the `step` of each parameter with one."""
-        table, tensors = self._table, found.tensors
-        assert table is not None
-        if self._sharded:
-            tensors = list(map(dtensor.local_gradient, tensors, self._parameters))
-        table.set_scalars(reading.scalars, unscale)
-        table.gradients.fill(tensors, present, found.lent)
+        tensors, steps = gradients.tensors, table.inputs.steps
+        if self._dtensors:
+            tensors = list(map(dtensor.local_gradient, tensors, self.parameters.tensors))
+        table.gradients.fill(tensors, present, gradients.borrowed)
         for i, column in self._spreads.items():
-            spread = found.spreads and found.spreads[i]
+            spread = gradients.spreads and gradients.spreads[i]
             column.copy_(spread) if isinstance(spread, Tensor) else column.zero_()
-        steps, increments = self._counted = table.inputs.steps, self._increments
-        np.add(steps, increments, steps)
+        self._counted = steps, self._increments, self._shared_steps
+        self._count(1)
 
-    def confirm(self) -> None:
+    def commit(self) -> None:
         self._created, self._counted = [], None
 
-    def take_back(self, entries: Entries) -> None:
+    def roll_back(self) -> None:
         if self._counted is not None:
-            steps, increments = self._counted
-            steps -= increments
+            self._count(-1)
         for parameter, key in self._created:
-            entries.get(parameter, {}).pop(key, None)
-            if not entries.get(parameter):
-                entries.pop(parameter, None)
+            self.entries.get(parameter, {}).pop(key, None)
+            if not self.entries.get(parameter):
+                self.entries.pop(parameter, None)
             self._table = None
-        self.confirm()
+        self.commit()
 
     @torch.no_grad()
-    def _restart_averages(self, entries: Entries) -> None:
-        """An average that was allocated early must still start at the first update's weights."""
-        for parameter, entry in entries.items():
-            if "average" in entry:
-                weight = self._replica.held(parameter, parameter)
-                entry["average"] = _precise_copy(weight, entry.get("master"))
-
-    def forget(self) -> None:
-        self._table = None
+    def load(self, entries: Entries) -> None:
+        """A loaded master goes into the one that other optimizers hold, so that there stays one."""
+        for parameter, master in self._other_masters().items():
+            if "master" in entries.get(parameter, ()):
+                entries[parameter]["master"] = master.copy_(entries[parameter]["master"])
+        self.entries, self._table = defaultdict(dict, entries), None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy builds its own table: this one holds addresses."""
-        return State, (self._rule, self._backend, self._replica)
+        return State, (self.parameters, self.backend, self.sharding), {"entries": self.entries}
 
-    def _suits(self, reading: Hyperparameters) -> bool:
-        if (reading.layouts, reading.averaged) != (self._reading.layouts, self._reading.averaged):
-            return False
-        self._reading: Hyperparameters = reading
-        return True
+    def _count(self, sign: int) -> None:
+        steps, increments, shared = self._counted
+        (np.add if sign > 0 else np.subtract)(steps, increments, steps)
+        for i, step in shared.items():
+            steps[i] = float(step.add_(sign * increments[i]))
+
+    def _read_contents(self) -> list[Any]:
+        try:
+            return list(chain.from_iterable(map(dict.values, self.entries.values())))
+        except TypeError:  # the user keeps something else in the state
+            entries = (entry for entry in self.entries.values() if isinstance(entry, dict))
+            return list(chain.from_iterable(map(dict.values, entries)))
+
+    def _other_masters(self) -> dict[Tensor, Tensor]:
+        """Those that other live optimizers hold, and that still fit their parameters."""
+        return {
+            parameter: master
+            for other in _every_state.others(self)
+            for parameter in other.parameters.tensors
+            if id(parameter) in self.parameters.ids
+            and MASTER.fits(master := other.entries.get(parameter, {}).get("master"), parameter)
+            and master is not None
+        }
+
+    @torch.no_grad()
+    def _restart_averages(self) -> None:
+        """An average that was allocated early must still start at the first update's weights."""
+        for parameter in self.parameters.tensors:
+            if "average" in (entry := self.entries.get(parameter, {})):
+                weight = self.sharding.local(parameter, parameter)
+                entry["average"] = AVERAGE.allocate(weight, entry.get("master"))
 
     def _covers(self, present: list[bool]) -> bool:
         self._present, self._increments = present, np.array(present, np.float64)
         return not any(present[i] for i in self._unprepared)
 
     def _local_tensors(self) -> list[Tensor]:
-        return list(map(dtensor.local, self._sharded))
+        return list(map(dtensor.local, self._dtensors))
 
     @torch.inference_mode(False)  # state outlives an evaluation
     @torch.no_grad()
-    def _build(
-        self, entries: Entries, roster: Parameters, reading: Hyperparameters, present: list[bool]
-    ) -> Table:
-        parameters, layouts, averaged = roster.parameters, reading.layouts, reading.averaged
-        masters = other_masters(entries)
-        column_keys = "master", "average", *self._rule.states
-        replica, rows, self._unprepared = self._replica, [], []
+    def _build(self, hyper: Hyperparameters, present: list[bool]) -> Table:
+        tensors, masters = self.parameters.tensors, self._other_masters()
+        self._unprepared: list[int] = []
         self._spreads: dict[int, Tensor] = {}
-        for i, (parameter, name, group) in enumerate(
-            zip(parameters, roster.names, roster.groups, strict=True)
-        ):
-            if not present[i] and (is_lazy(parameter) or parameter.layout is not torch.strided):
-                parameter = torch.empty(0)  # stands in for one that has no memory to walk
-            if checks.lost_storage(dtensor.local(parameter)) or parameter.is_meta:
-                raise RuntimeError(f"{name} has no storage: it was freed, or is a meta tensor")
-            has_memory, layout = parameter is parameters[i], layouts[group]
-            weight = replica.held(parameter, parameter) if has_memory else parameter
-            keys = list(self._keys(parameter, layout, averaged))
-            entry = entries.get(parameter, {})
-            if entry:
-                _conform(entry, column_keys, weight, name, masters.get(parameter))
-            has_average = averaged and (parameter.requires_grad or "average" in entry)
-            if present[i] or has_average:
-                check_dtype(parameter, name)
-                # Without a gradient, only the average and its source are needed.
-                for key in keys if present[i] else {"master", "average"}.intersection(keys):
-                    if entry.get(key) is None:
-                        entry[key] = _create(key, weight, layout, masters.get(parameter))
-                        entries[parameter] = entry
-                        self._created.append((parameter, key))
-            prepared = parameter.dtype in TRAINABLE and all(entry.get(k) is not None for k in keys)
-            prepared = prepared and has_memory
-            if not prepared:
-                self._unprepared.append(i)
-            if replica.sharded and not weight.numel():  # another rank's, so spare its checks
-                keys, prepared, has_average = [], False, False
-            columns = [
-                dtensor.local(entry.get(key)) if key in keys else None for key in column_keys
-            ]
-            if self._rule.reads_spread:
-                if replica.count > 1 and prepared:
-                    self._spreads[i] = new_like(weight)
-                columns.append(self._spreads.get(i))
-            variant = Variant(self._rule, layout.flags, parameter.dtype, has_average)
-            tensors = (None, dtensor.local(weight), *columns)
-            rows.append(Row(name, group, variant, tensors, not (prepared or has_average)))
-        join = replica.join_statistics or dtensor.reducer(parameters)
-        table = Table(rows, len(layouts), self._backend, join)
+        rows = [
+            self._row(i, hyper.groups[group], hyper.averaged, present[i], masters.get(tensors[i]))
+            for i, group in enumerate(self.parameters.groups)
+        ]
+        join = self.sharding.statistics_joiner(tensors)
+        table = Table(rows, (len(hyper.groups), hyper.width), self.backend, join)
+        self._share_steps(table, [self.entries.get(parameter, {}) for parameter in tensors])
 
-        _share_steps(table, [entries.get(parameter, {}) for parameter in parameters])
-
-        self._parameters, self._reading, self._contents = parameters, reading, _contents(entries)
-        self.sizes = [0 if is_lazy(p) else p.numel() for p in parameters]  # whole, not of shards
-        self._sharded = list(filter(dtensor.is_sharded, parameters + self._contents))
+        self._version, self._contents = self.parameters.version, self._read_contents()
+        self._groups, self._averaged = hyper.groups, hyper.averaged
+        self.sizes = [0 if is_lazy(p) else p.numel() for p in tensors]  # whole, not of shards
+        self._dtensors = list(filter(dtensor.is_sharded, tensors + self._contents))
         self._locals = self._local_tensors()
-        # A part is a view, which would stay behind if its parameter moved.
-        self._wholes = checks.TensorGuard(parameters) if replica.sharded else None
+        # A shard is a view, which would stay behind if its parameter moved.
+        self._wholes = checks.TensorGuard(tensors) if self.sharding.is_sharded else None
         self._covers(present)
         return table
 
-    def _keys(self, parameter: Tensor, layout: Layout, averaged: bool) -> Iterator[str]:
-        """What the parameter needs for an update."""
+    def _row(
+        self, i: int, group: GroupSpec, averaged: bool, has_gradient: bool, master: Tensor | None
+    ) -> Row:
+        """Also creates what the parameter lacks. `master` is another optimizer's."""
+        parameter, name = self.parameters.tensors[i], self.parameters.names[i]
+        has_memory = has_gradient or not (is_lazy(parameter) or parameter.layout != torch.strided)
+        if has_memory and (checks.lost_storage(dtensor.local(parameter)) or parameter.is_meta):
+            raise RuntimeError(f"{name} has no storage: it was freed, or is a meta tensor")
+        weight = self.sharding.local(parameter, parameter) if has_memory else torch.empty(0)
+        columns = specs_by_name(group.rule.states)
+        entry = self.entries.get(parameter, {}) if has_memory else {}
+        for key, spec in columns.items():
+            if not spec.applies_to(weight):
+                entry.pop(key, None)
+            elif entry.get(key) is not None and not spec.fits(entry[key], weight):
+                copy = spec.conform(entry[key], weight, name)
+                entry[key] = master if spec is MASTER and master is not None else copy
+
+        has_average = averaged and has_memory and (parameter.requires_grad or "average" in entry)
+        own = [*[MASTER] * MASTER.applies_to(weight), *[AVERAGE] * averaged]
+        needed = {spec.name: spec for spec in (*group.state, *own)}
         # Plain SGD keeps nothing, so the step at which it gains momentum counts as its first.
-        if layout.state or not self._rule.states:
-            yield "step"
-        yield from layout.state
-        if parameter.dtype in HALF:
-            yield "master"
-        if averaged:
-            yield "average"
+        keys = [*["step"] * bool(group.state or not group.rule.states), *needed]
+        if has_gradient or has_average:
+            check_trainable(parameter, name)
+            # Without a gradient, only the average and its source are needed.
+            for key in keys if has_gradient else [spec.name for spec in own]:
+                if entry.get(key) is None:
+                    entry[key] = needed[key].allocate(weight, master) if key in needed else 0
+                    self.entries[parameter] = entry
+                    self._created.append((parameter, key))
+
+        is_ready = has_memory and weight.dtype in TRAINABLE
+        if not (is_ready := is_ready and all(entry.get(key) is not None for key in keys)):
+            self._unprepared.append(i)
+        if self.sharding.is_sharded and not weight.numel():  # another rank's, so spare its checks
+            needed, is_ready, has_average = {}, False, False
+        state = [dtensor.local(entry.get(key)) if key in needed else None for key in columns]
+        if group.rule.reads_spread:
+            if self.sharding.replicas > 1 and is_ready:
+                self._spreads[i] = new_like(weight)
+            state.append(self._spreads.get(i))
+        variant = Variant(group.rule, group.flags, weight.dtype, has_average)
+        tensors, is_dormant = (None, dtensor.local(weight), *state), not (is_ready or has_average)
+        return Row(name, self.parameters.groups[i], variant, tensors, is_dormant)
+
+    def _share_steps(self, table: Table, entries: list[Entry]) -> None:
+        """Each "step" becomes a view of the table's counts, so that one addition advances all.
+
+        One in shared memory stays there, for other processes to count in too.
+        """
+        steps, self._shared_steps = table.inputs.steps, dict[int, Tensor]()
+        for i, view in enumerate(torch.from_numpy(steps).unbind()):
+            if (step := entries[i].get("step")) is not None:
+                steps[i] = float(step)
+                if isinstance(step, Tensor) and step.is_cpu and step.is_shared():
+                    self._shared_steps[i] = step
+                else:
+                    entries[i]["step"] = view
+        table.watch([entry["step"] for entry in entries if entry.get("step") is not None])
 
 
-def _create(key: str, weight: Tensor, layout: Layout, master: Tensor | None) -> Tensor | int:
-    """`master` is another optimizer's, if one has it."""
-    if key == "step":
-        return 0
-    if key == "master" and master is not None:
-        return master
-    if key in ("master", "average"):
-        return _precise_copy(weight, master)
-    return new_like(weight).fill_(layout.state[key])
-
-
-def _precise_copy(weight: Tensor, master: Tensor | None) -> Tensor:
-    """As in the kernels, a master counts where it still rounds to its weight."""
-    copy = new_like(weight).copy_(weight)
-    if master is not None and _fits(master, weight):
-        copy.copy_(torch.where(master.to(weight.dtype) == weight, master, copy))
-    return copy
-
-
-def _share_steps(table: Table, entries: list[Entry]) -> None:
-    """Each "step" becomes a view of the table's counts, so that one addition advances all."""
-    steps = table.inputs.steps
-    for i, (entry, view) in enumerate(zip(entries, torch.from_numpy(steps).unbind(), strict=True)):
-        if "step" in entry:
-            steps[i], entry["step"] = float(entry["step"]), view
-    table.watch([entry["step"] for entry in entries if "step" in entry])
-
-
-def _conform(
-    entry: Entry, keys: Sequence[str], parameter: Tensor, name: str, master: Tensor | None
-) -> None:
-    """State follows a parameter that moved to another device, dtype or memory format."""
-    if parameter.dtype not in HALF:
-        entry.pop("master", None)
-    for key in keys:
-        tensor = entry.get(key)
-        if tensor is None or _fits(tensor, parameter):
-            continue
-        if not isinstance(tensor, Tensor) or checks.lost_storage(dtensor.local(tensor)):
-            raise RuntimeError(f"the {key} of {name} is no longer a tensor with storage")
-        if tensor.shape != parameter.shape:
-            raise RuntimeError(
-                f"{name} has shape {tuple(parameter.shape)}, but its {key} has shape "
-                f"{tuple(tensor.shape)}. After a change of shape, build a new optimizer or "
-                "delete the parameter's entry in opt.state."
-            )
-        shared = master if key == "master" else None
-        entry[key] = new_like(parameter).copy_(tensor) if shared is None else shared
-
-
-def _fits(tensor: Any, parameter: Tensor) -> bool:
-    if not isinstance(tensor, Tensor) or tensor.shape != parameter.shape:
-        return False
-    tensor, weight = dtensor.local(tensor), dtensor.local(parameter)
-    dtype = working_dtype(weight.dtype)
-    if checks.is_addressable(weight):
-        return checks.lines_up(tensor, weight, dtype)
-    return (tensor.dtype, tensor.device) == (dtype, weight.device) and not checks.lost_storage(
-        tensor
-    )
+_every_state = Registry[State]()

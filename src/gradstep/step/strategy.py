@@ -1,70 +1,83 @@
-"""An optimizer's place among replicas: all that the step knows of them."""
+"""The second seam: how the replicas of a model come to take one and the same step."""
 
-from __future__ import annotations
+from collections.abc import Collection, Mapping, Sequence
+from enum import Enum
+from typing import Any, Protocol, runtime_checkable
 
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
-
-from torch import Tensor
-
-from gradstep.step.accumulator import Overlap, Source
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from gradstep.optim.hyperparameters import Hyperparameters
-    from gradstep.optim.optimizer import Optimizer
-    from gradstep.step.gradients import Gradients
-    from gradstep.step.parameters import Parameters
-    from gradstep.step.state import Entries
+from gradstep.kernels.element import Rule
+from gradstep.step.accumulator import Accumulator
+from gradstep.step.backward import any_tensor
+from gradstep.step.engine import Engine
+from gradstep.step.gradients import Gradients
+from gradstep.step.hyperparameters import Hyperparameters
+from gradstep.step.sharding import Sharding
+from gradstep.step.source import GradientSource, Place
+from gradstep.step.state import Entries
 
 
-@runtime_checkable
-class Replicas(Protocol):
-    """What `replicas=` takes."""
+class Capability(Enum):
+    """What one option may need of another. `optim.combinations` matches them up."""
 
-    def replica(self, optimizer: Optimizer) -> Strategy: ...
+    PRIVACY = "a private optimizer"
+    REPLICA_GRADIENTS = "{rule} reads spread, which comes from each replica's own gradient, so it"
+    DYNAMIC_SCALE = "a dynamic loss scale"
+    LATE_GROUPS = "add_param_group"
+    SAVED_GRADIENTS = "between backward and step, an optimizer"
+
+
+class NamedRule(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def rule(self) -> Rule: ...
 
 
 class Strategy:
     """An optimizer that trains alone. Each kind of replicas overrides what it does otherwise."""
 
     replicas: Any = None  # the object that the user passed
-    count = 1  # of the replicas whose gradients make one update
-    rank = 0
-    sharded = False  # whether `held` gives parts
-    overlap: Overlap | None = None  # sends gradients off during a step's last backward pass
-    join_statistics: Callable[[Tensor], Tensor] | None = None  # of parts, into those of wholes
+    cannot: Mapping[Capability, str] = {}  # each with the rest of its error message
+    place = Place()
+    steps_together = False  # whether other processes wait for each of its steps
+    overlaps = False  # whether it has an `overlap`, which is an `Overlap`
+    overlap: Any
 
-    def source(self, roster: Parameters, must_scale: bool) -> Source:
-        return Source(roster, must_scale)
+    def __init__(self) -> None:
+        self.sharding = Sharding()
 
-    def check_private(self) -> None:
-        """Raises if these replicas cannot keep the guarantee."""
-
-    def admit(self) -> None:
+    def setup(self, engine: Engine, rules: Sequence[NamedRule]) -> None:
         """Called once the constructor's groups have joined, and after each later one."""
+        self.engine, self.rules = engine, rules
 
-    def from_first_rank(self, number: int) -> int:
-        return number
+    def source(self) -> GradientSource:
+        return Accumulator(self.engine)
 
-    def reduce(self, source: Source, reading: Hyperparameters) -> Gradients | None:
-        """The gradients of all replicas, for this process to apply."""
-        return source.take()
+    def reduce(self, gradients: Gradients | None, hyper: Hyperparameters) -> Gradients | None:
+        """From this replica's gradients to those of all replicas, for this process to apply."""
+        if gradients is None or not any_tensor(gradients.release().tensors):
+            return None
+        return gradients
 
-    def publish(self) -> None:
-        """After pass 2, brings the new weights to every replica."""
+    def sync(self) -> None:
+        """After the update, brings the new weights to every replica."""
 
-    def abandon(self, error: BaseException) -> None:
+    def abort(self, error: BaseException) -> None:
         """This replica will not take the step that the others are in."""
 
-    def held(self, parameter: Tensor, tensor: Tensor) -> Tensor:
-        """The part of `tensor`, which is shaped like `parameter`, that this process updates."""
-        return tensor
+    def full_state(self, keys: Collection[str] | None, is_idle: bool) -> Entries:
+        """The state of whole parameters, wherever it is held. Without `keys`, all of it.
 
-    def whole(self, entries: Entries, keys: Collection[str] | None = None) -> Entries:
-        """The state of whole parameters, wherever it is held. Without `keys`, it is for a save."""
-        return entries
+        `is_idle` says that no gradient waits for a step, so that the weights may be refreshed.
+        """
+        return self.engine.state.entries
 
-    def loaded(self) -> None:
-        """Called after a checkpoint was loaded."""
+    def after_load(self) -> bool:
+        """Says whether gradients in the checkpoint are this replica's, since they count once."""
+        return True
+
+
+@runtime_checkable
+class ReplicasOption(Protocol):
+    """What `replicas=` takes."""
+
+    def strategy(self) -> Strategy: ...

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradstep.compat.dtensor import copy_all
+from gradstep.compat.internals import foreach_add_, foreach_zero_
 from gradstep.distributed.all_reduce.partition import ShardSpec
 from gradstep.distributed.model_tensors import dense_strides
 from gradstep.distributed.ranks import Ranks
@@ -104,11 +105,11 @@ class Bucket:
                     pieces.append(slot.of(tensor.to_dense() if tensor.is_sparse else tensor))
             if position and views:
                 moved = [piece.to(self.flat.device) for piece in pieces]
-                torch._foreach_add_(views, moved, alpha=factor)
+                foreach_add_(views, moved, alpha=factor)
             elif not position:
                 copy_all(views, pieces)
                 if missing:
-                    torch._foreach_zero_(missing)
+                    foreach_zero_(missing)
                 if factor != 1:
                     self.flat.mul_(factor)
         return self.flat

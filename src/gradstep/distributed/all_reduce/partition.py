@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gradstep.distributed.ranks import Ranks
+from gradstep.kernels.measurement import join_shards
+from gradstep.step.sharding import Joiner, Sharding
+
 _ALWAYS_CUT = 2**16  # elements
 
 
@@ -27,32 +31,44 @@ class ShardSpec(NamedTuple):
         return tensor.narrow(self.dim, start, stop - start)
 
 
-class Partition:
+class Partition(Sharding):
     """Large tensors are cut evenly. Small ones go whole to the rank that has least.
 
     A parameter keeps its owners while it keeps its shape, so state never has to move.
     """
 
-    def __init__(self, ranks: int) -> None:
+    is_sharded = True
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__(ranks.size)
         self._ranks = ranks
         self.specs: dict[Tensor, ShardSpec] = {}
         # Frozen parameters have no state, so they must not count against those that do.
-        self._loads = {trainable: [0] * ranks for trainable in (True, False)}
+        self._loads = {trainable: [0] * ranks.size for trainable in (True, False)}
+
+    def local(self, parameter: Tensor, tensor: Tensor) -> Tensor:
+        self.admit([] if self.knows(parameter) else [parameter])
+        return self.specs[parameter].piece(tensor.detach(), self._ranks.rank)
+
+    def statistics_joiner(self, parameters: Sequence[Tensor]) -> Joiner:
+        ranks = self._ranks
+        # The same on every rank, whichever of the rows it owns.
+        device = ranks.gpu if any(p.is_cuda for p in parameters) else "cpu"
+        return lambda rows: join_shards(ranks.gather(rows.to(device)))
 
     def knows(self, parameter: Tensor) -> bool:
         return parameter in self.specs and self.specs[parameter].shape == parameter.shape
 
-    def admit(self, parameters: Sequence[Tensor], trainable: Sequence[bool]) -> None:
+    def admit(self, parameters: Sequence[Tensor]) -> None:
         for kind, loads in self._loads.items():
-            pairs = zip(parameters, trainable, strict=True)
-            new = [p for p, flag in pairs if flag == kind and not self.knows(p)]
+            new = [p for p in parameters if p.requires_grad == kind and not self.knows(p)]
             # No whole tensor unbalances the ranks by more than a sixteenth of a share.
-            small = min(_ALWAYS_CUT, sum(map(Tensor.numel, new)) / (16 * self._ranks))
+            small = min(_ALWAYS_CUT, sum(map(Tensor.numel, new)) / (16 * self.replicas))
             for parameter in sorted(new, key=lambda p: p.numel() <= small):
                 self.specs[parameter] = self._deal(parameter, loads, parameter.numel() <= small)
 
     def _deal(self, parameter: Tensor, loads: list[int], is_small: bool) -> ShardSpec:
-        shape, ranks = parameter.shape, self._ranks
+        shape, ranks = parameter.shape, self.replicas
         if is_small or parameter.numel() < 2:
             owner = loads.index(min(loads))
             loads[owner] += parameter.numel()

@@ -12,8 +12,9 @@ from gradstep.distributed.all_reduce.heap import Heap
 from gradstep.distributed.all_reduce.partition import ShardSpec
 from gradstep.distributed.all_reduce.shared_memory import SharedBucket
 from gradstep.distributed.ranks import Ranks
+from gradstep.distributed.spread import spread_of
 from gradstep.kernels.element import working_dtype
-from gradstep.step.gradients import Gradients, spread_of
+from gradstep.step.gradients import Gradients
 
 
 class Reducer:

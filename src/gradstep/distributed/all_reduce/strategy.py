@@ -1,14 +1,12 @@
 """`gs.AllReduce`: one process for each replica, on `torch.distributed`."""
 
 import secrets
-import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from gradstep.distributed import model_tensors
 from gradstep.distributed.all_reduce import model_sync
@@ -25,13 +23,16 @@ from gradstep.distributed.ranks import (
     join_torchrun,
 )
 from gradstep.kernels import checks
-from gradstep.kernels.measurement import join_shards
-from gradstep.optim.hyperparameters import Hyperparameters
-from gradstep.optim.optimizer import Optimizer
-from gradstep.step.accumulator import Backward, Outline, Overlap, Source
+from gradstep.kernels.gradient_column import check_gradients
+from gradstep.step.accumulator import PER_REPLICA, Accumulator
+from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
+from gradstep.step.hyperparameters import Hyperparameters
+from gradstep.step.sharding import Sharding
+from gradstep.step.source import GradientSource, Place
+from gradstep.step.specs import specs_by_name
 from gradstep.step.state import Entries
-from gradstep.step.strategy import Strategy
+from gradstep.step.strategy import Capability, NamedRule, Strategy
 
 Batch = TypeVar("Batch")
 
@@ -74,9 +75,9 @@ class AllReduce:
         while self._any_has_more(False):
             yield None
 
-    def replica(self, optimizer: Optimizer) -> Strategy:
+    def strategy(self) -> Strategy:
         """Called by an optimizer, for its place among the ranks."""
-        return _Rank(self, optimizer)
+        return _Rank(self, self._ranks)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("gs.AllReduce cannot be copied or pickled: use the optimizer's state_dict")
@@ -87,77 +88,75 @@ class AllReduce:
 
 
 class _Rank(Strategy):
-    def __init__(self, replicas: AllReduce, optimizer: Optimizer) -> None:
-        self.replicas, self._ranks = replicas, replicas._ranks
-        self.rank, self.count, self.sharded = replicas.rank, replicas.size, replicas.shard
-        self._optimizer: Optimizer = weakref.proxy(optimizer)
-        self._partition = Partition(self.count)
-        self._player = 0  # what all ranks call this optimizer
-        self._parameters: list[Tensor] = []
-        self._watch, self._layout = checks.TensorGuard([]), 0
+    steps_together = True
+
+    def __init__(self, replicas: AllReduce, ranks: Ranks) -> None:
+        self.replicas, self._ranks = replicas, ranks
+        self._partition = Partition(ranks)
+        self.sharding = self._partition if replicas.shard else Sharding(ranks.size)
+        if ranks.size > 1:
+            self.cannot = {Capability.SAVED_GRADIENTS: "be saved, since each rank has its own"}
+        self._version, self._guard, self._layout = -1, checks.TensorGuard([]), 0
         self._reducer: Reducer | None = None
         self._travelling: list[bool] = []  # which parameters the reducer carries
         self._exchange: Exchange | None = None  # from the header to the trailer
-        self._has_new_weights = self._must_compare = self._overlaps = False
-        # A GradScaler would otherwise leave out the step on the one rank that overflowed.
-        optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+        self._has_new_weights = self._must_compare = False
 
-    def admit(self) -> None:
-        optimizer, ranks = self._optimizer, self._ranks
-        roster = optimizer._roster
-        ranks.gpu = next((p.device for p in roster.parameters if p.is_cuda), ranks.gpu)
-        tensors = model_tensors.model_tensors(roster)
-        kind = f"{optimizer.rule_name()} on {len(roster.parameters)} tensors"
+    def setup(self, engine: Engine, rules: Sequence[NamedRule]) -> None:
+        super().setup(engine, rules)
+        ranks, parameters = self._ranks, engine.parameters
+        ranks.gpu = next((p.device for p in parameters.tensors if p.is_cuda), ranks.gpu)
+        tensors = model_tensors.model_tensors(parameters)
+        names = "+".join(dict.fromkeys(rule.name for rule in rules))
         memory = "shared" if self.replicas.shared_memory else "private"
+        kind = f"{names} on {len(parameters.tensors)} tensors with shard={self.replicas.shard}"
         lines = [model_tensors.describe(*item) for item in tensors.items()]
-        model_sync.check_same(
-            ranks, [*lines, f"{kind} with shard={self.sharded} and {memory} memory"]
-        )
+        model_sync.check_same(ranks, [*lines, f"{kind} and {memory} memory"])
         model_sync.start_from_first(ranks, list(tensors))
-        optimizer._guard.remember()
-        self._player = self.from_first_rank(secrets.randbits(32))
-        self._must_compare = True
+        parameters.statistics.remember()
+        token = int(ranks.gather_numbers([secrets.randbits(48)])[0][0])
+        self.place, self._must_compare = Place(ranks.rank, ranks.size, token), True
         self._follow_parameters()
 
-    def from_first_rank(self, number: int) -> int:
-        return int(self._ranks.gather_numbers([number])[0][0])
+    def source(self) -> GradientSource:
+        return Accumulator(self.engine, PER_REPLICA if self._ranks.size > 1 else None)
 
     # The step
 
-    @property
-    def overlap(self) -> Overlap | None:  # type: ignore[override]
-        return self._overlap if self._overlaps else None
-
-    def _overlap(
-        self, loss: Tensor, backward: Backward, kept: Gradients | None, new: Gradients
+    def overlap(
+        self, backward: Callable[[], Any], earlier: Gradients | None, new: Gradients
     ) -> None:
-        terms = [new] if kept is None else [kept, new]
+        if earlier is not None:
+            earlier.align(new.parameters)
+        terms = [new] if earlier is None else [earlier, new]
         unit, examples = max(term.unit for term in terms), sum(term.examples for term in terms)
         loss_scale = new.loss_scale or terms[0].loss_scale
-        exchange = self._open(Outline(True, unit, examples, loss_scale, terms[0].tensors))
+        exchange = self._open(Gradients([], terms[0].tensors, unit, examples, loss_scale))
         assert exchange is not None
-        Overlapped(exchange, terms).run(loss, backward)
+        Overlapped(exchange, terms).run(backward)
 
-    def reduce(self, source: Source, reading: Hyperparameters) -> Gradients | None:
-        optimizer = self._optimizer
-        if (exchange := self._exchange or self._open(source.outline(optimizer))) is None:
+    def reduce(self, gradients: Gradients | None, hyper: Hyperparameters) -> Gradients | None:
+        parameters = self.engine.parameters
+        if gradients is not None and gradients.borrowed:
+            check_gradients(gradients.tensors, parameters.tensors, parameters.names)
+        if (exchange := self._exchange or self._open(gradients)) is None:
             return None
-        settings = digest((reading.scalars, reading.layouts, reading.averaged))
-        total = exchange.finish(
-            source.take_with_others(optimizer), settings, self._weights_digest()
-        )
+        groups = [(group.flags, group.state) for group in hyper.groups]
+        settings = digest((hyper.scalars, groups, hyper.averaged))
+        total = exchange.finish(gradients and gradients.release(), settings, self._weights_digest())
+        total.consume = gradients.consume if gradients else total.consume
         weights = [header.examples for header in exchange.headers]
-        model_sync.average_statistics(self._ranks, optimizer._guard, weights)
-        self._exchange, self._has_new_weights, self._must_compare = None, self.sharded, False
-        return total
+        model_sync.average_statistics(self._ranks, parameters.statistics, weights)
+        self._exchange, self._has_new_weights, self._must_compare = None, self.replicas.shard, False
+        return super().reduce(total, hyper)
 
-    def publish(self) -> None:
+    def sync(self) -> None:
         if self._has_new_weights:
             assert self._reducer is not None
             self._has_new_weights = False
             self._reducer.gather_weights()
 
-    def abandon(self, error: BaseException) -> None:
+    def abort(self, error: BaseException) -> None:
         """Sends the failure in the place of the header or trailer that the others await."""
         exchange, self._exchange = self._exchange, None
         # An error may pass through several steps, as when one is taken in another's closure.
@@ -171,21 +170,21 @@ class _Rank(Strategy):
             elif isinstance(error, Exception) and not was_told:
                 agree(self._ranks, Header(0, 0, 0, 0, 0, failed=True))
 
-    def _open(self, outline: Outline) -> Exchange | None:
+    def _open(self, gradients: Gradients | None) -> Exchange | None:
         """Swaps headers. Returns None if no rank has a gradient."""
         self._follow_parameters()
-        parameters = self._parameters
+        parameters, own = self.engine.parameters.tensors, gradients or Gradients([], [], 0, 0)
         travelling = [p.requires_grad for p in parameters]
         if not all(travelling):  # one may have been frozen since its backward pass
-            for i, tensor in enumerate(outline.tensors):
+            for i, tensor in enumerate(own.tensors):
                 travelling[i] = travelling[i] or tensor is not None
         header = self._header("step")._replace(
-            privacy=digest(outline.terms),
+            privacy=digest(own.terms),
             travelling=digest(bytes(travelling)),
-            has_gradients=outline.has_gradients,
-            unit=outline.unit,
-            examples=outline.examples,
-            loss_scale=outline.loss_scale or 0,
+            has_gradients=gradients is not None,
+            unit=own.unit,
+            examples=own.examples,
+            loss_scale=own.loss_scale or 0,
             needs_buckets=self._reducer is None,
         )
         headers = agree(self._ranks, header)
@@ -197,8 +196,8 @@ class _Rank(Strategy):
         if any(each.needs_buckets for each in headers) or self._travelling != travelling:
             self._reducer, self._travelling = None, travelling
         if self._reducer is None:
-            specs = self._partition.specs if self.sharded else None
-            squares = self._optimizer._rule.reads_spread and self.count > 1
+            specs = self._partition.specs if self.replicas.shard else None
+            squares = self._ranks.size > 1 and any(each.rule.reads_spread for each in self.rules)
             self._reducer = Reducer(
                 parameters, travelling, self._ranks, specs, squares, self.replicas.shared_memory
             )
@@ -206,70 +205,46 @@ class _Rank(Strategy):
         return self._exchange
 
     def _header(self, call: str) -> Header:
-        optimizer = self._optimizer
-        progress = optimizer._progress.updates, optimizer._progress.skips, optimizer._scaler.scale
-        layout = self._layout, [buffer.numel() for buffer in optimizer._guard.buffers()]
-        return Header(digest((self._player, call)), digest(progress), digest(layout), 0, 0, False)
+        progress, statistics = self.engine.progress, self.engine.parameters.statistics
+        counts = progress.updates, progress.skips, progress.scaler.scale
+        layout = self._layout, [buffer.numel() for buffer in statistics.buffers()]
+        return Header(digest((self.place.token, call)), digest(counts), digest(layout), 0, 0, False)
 
     def _follow_parameters(self) -> None:
-        roster = self._optimizer._roster
-        if roster.parameters is self._parameters and self._watch.holds():
+        parameters, partition = self.engine.parameters, self._partition
+        if parameters.version == self._version and self._guard.holds():
             return
-        parameters = self._parameters = roster.parameters
-        self._watch, self._reducer = checks.TensorGuard(parameters), None
-        for parameter, name in zip(parameters, roster.names, strict=True):
-            is_resized = parameter in self._partition.specs and not self._partition.knows(parameter)
-            if self.sharded and is_resized and self._optimizer._entries.get(parameter):
-                self._parameters = []
+        tensors = parameters.tensors
+        for tensor, name in zip(tensors, parameters.names, strict=True):
+            is_resized = tensor in partition.specs and not partition.knows(tensor)
+            if self.replicas.shard and is_resized and self.engine.state.entries.get(tensor):
                 raise RuntimeError(f"{name} has changed its shape: build a new optimizer")
-        self._partition.admit(parameters, [p.requires_grad for p in parameters])
+        self._version, self._guard = parameters.version, checks.TensorGuard(tensors)
+        partition.admit(tensors)
         # It depends on the sizes alone, so that a resumed run adds in the same order.
-        self._overlaps = is_worth_overlapping(parameters)
-        specs = [self._partition.specs[p] for p in parameters] if self.sharded else None
-        self._layout = digest((list(map(model_tensors.describe, parameters, roster.names)), specs))
+        self._reducer, self.overlaps = None, is_worth_overlapping(tensors)
+        specs = [partition.specs[p] for p in tensors] if self.replicas.shard else None
+        self._layout = digest((list(map(model_tensors.describe, tensors, parameters.names)), specs))
 
     def _weights_digest(self) -> int:
-        if not self._must_compare and self._optimizer._progress.updates % _COMPARE_EVERY:
+        if not self._must_compare and self.engine.progress.updates % _COMPARE_EVERY:
             return -1
-        views = [model_tensors.bits(p) for p in self._parameters if p.layout is torch.strided]
+        tensors = self.engine.parameters.tensors
+        views = [model_tensors.bits(p) for p in tensors if p.layout is torch.strided]
         return digest([int(view.sum(dtype=view.dtype)) for view in views])
 
-    # Sharded state
+    # Checkpoints
 
-    def held(self, parameter: Tensor, tensor: Tensor) -> Tensor:
-        if not self.sharded:
-            return tensor
-        if not self._partition.knows(parameter):
-            self._follow_parameters()
-        return self._partition.specs[parameter].piece(tensor.detach(), self.rank)
-
-    @property
-    def join_statistics(self) -> Any:  # type: ignore[override]
-        ranks = self._ranks
-        # The same on every rank, whichever of the rows it owns.
-        device = ranks.gpu if any(p.is_cuda for p in self._parameters) else "cpu"
-        return (lambda rows: join_shards(ranks.gather(rows.to(device)))) if self.sharded else None
-
-    def whole(self, entries: Entries, keys: Collection[str] | None = None) -> Entries:
-        if not self.sharded:
-            self._check_can_save(keys)
+    def full_state(self, keys: Collection[str] | None, is_idle: bool) -> Entries:
+        entries = self.engine.state.entries
+        if not self.replicas.shard:
             return entries
-        try:
-            self._check_can_save(keys)
-        except RuntimeError as error:
-            self.abandon(error)
-            raise
         self._follow_parameters()
         agree(self._ranks, self._header(f"gather {keys}"))
-        keys = keys or ("master", "average", *self._optimizer._rule.states)
-        held = {p: entries[p] for p in self._parameters if p in entries}
+        keys = keys or specs_by_name(tuple(x for each in self.rules for x in each.rule.states))
+        held = {p: entries[p] for p in self.engine.parameters.tensors if p in entries}
         return model_sync.gather_state(self._ranks, self._partition.specs, held, keys)
 
-    def loaded(self) -> None:
+    def after_load(self) -> bool:
         self._must_compare = True
-        if self.rank:  # or gradients that one process kept would count once for each rank
-            self._optimizer._source.clear()
-
-    def _check_can_save(self, keys: Collection[str] | None) -> None:
-        if keys is None and self.count > 1:
-            self._optimizer._source.refuse_kept("each rank has kept gradients of its own")
+        return self._ranks.rank == 0

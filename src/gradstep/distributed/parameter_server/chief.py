@@ -23,7 +23,6 @@ from ray.exceptions import RayError
 from gradstep.distributed.model_tensors import first_difference
 from gradstep.distributed.parameter_server.messages import (
     NAMESPACE,
-    Books,
     Player,
     Push,
     Ref,
@@ -34,6 +33,7 @@ from gradstep.distributed.parameter_server.quorum import Quorum, Ticket, Verdict
 from gradstep.distributed.parameter_server.shard import Shard
 from gradstep.kernels.executor import NORM
 from gradstep.kernels.measurement import Measurement
+from gradstep.step.progress import Progress
 from gradstep.step.report import Report
 
 _POLL = 0.2  # seconds between a waiting worker's looks at who is alive
@@ -44,7 +44,7 @@ class _Seat:
     """What the chief keeps of one player."""
 
     player: Player
-    books: Books
+    progress: Progress
     servers: list[int]  # those that hold some of its weights
     rest_of_model: Ref  # the first worker's buffers and other parameters
     weights: list[Ref] | None = None  # the latest snapshot
@@ -111,7 +111,7 @@ class Chief:
     def add_player(self, number: int, player: Player, weights: dict[int, Ref], rest: Any) -> None:
         with self._turn():
             if number not in self._seats:
-                seat = _Seat(player, player.books, sorted(weights), ray.put(rest))
+                seat = _Seat(player, player.progress, sorted(weights), ray.put(rest))
                 self._on_servers(seat, "add_player", number, player, refs=weights)
                 self._seats[number] = seat
 
@@ -138,7 +138,7 @@ class Chief:
             return self._reply(number)._replace(asked_for=_joined(state))
 
     def write_state(
-        self, worker: str, number: int, books: Books, state: dict[int, Ref], amends: bool
+        self, worker: str, number: int, progress: Progress, state: dict[int, Ref], amends: bool
     ) -> tuple[int, bool]:
         """Returns the version that the checkpoint is, and whether this call put it in place.
 
@@ -147,7 +147,7 @@ class Chief:
         that `amends` a load with weights that were loaded after it.
         """
         with self._turn():
-            seat, counts = self._seats[number], (books.progress.updates, books.progress.skips)
+            seat, counts = self._seats[number], (progress.updates, progress.skips)
             is_first = not seat.is_amended if amends else worker in seat.loaders
             is_first = is_first or counts != seat.last_load
             if is_first:
@@ -157,7 +157,7 @@ class Chief:
                 self._discard(tickets)
                 self._release(tickets, None)
                 self._quorum.versions[number] += 1
-                seat.books, seat.last_load, seat.loaders = books, counts, set()
+                seat.progress, seat.last_load, seat.loaders = progress, counts, set()
                 seat.is_amended = amends
                 seat.version_at_load, seat.rates = self._quorum.versions[number], []
             seat.loaders.add(worker)
@@ -167,14 +167,14 @@ class Chief:
 
     def _update(self, number: int) -> Reply:
         seat, tickets = self._seats[number], self._quorum.take(number)
-        pushes, (progress, scaler) = [self._pushes.pop(ticket) for ticket in tickets], seat.books
+        pushes, progress = [self._pushes.pop(ticket) for ticket in tickets], seat.progress
         counts = progress.updates, progress.skips
         loss_scale = max(push.loss_scale or 0 for push in pushes)
         examples = sum(push.examples for push in pushes)
         with self._writing():
-            reading = pushes[-1].timetable.at(progress.updates)
+            hyper = pushes[-1].hyper.at(progress.updates)
             terms = [(t, push.unit, push.examples) for t, push in zip(tickets, pushes, strict=True)]
-            found = self._on_servers(seat, "measure", number, terms, reading, not progress.updates)
+            found = self._on_servers(seat, "measure", number, terms, hyper, progress.updates)
             statistics, present = (np.sum(part, axis=0) for part in zip(*found, strict=True))
             norm = math.hypot(*statistics[:, NORM]) if examples else math.nan
             weights = _joined(self._on_servers(seat, "update", number, norm))
@@ -183,12 +183,10 @@ class Chief:
             rows = seat.player.names, seat.player.sizes, present.astype(bool).tolist()
             unscale = pushes[0].unit / examples
             report = Report(counts, loss_scale or 1.0, Measurement(norm, statistics), unscale, rows)
-            progress.count(report.applied)
-            if loss_scale:
-                scaler.adapt(report.applied)
+            progress.record(report.applied, bool(loss_scale))
         if report.applied:
             self._quorum.versions[number] += 1
-            seat.rates = reading.rates
+            seat.rates = hyper.learning_rates
         reply = self._reply(number)._replace(report=report)
         self._release(tickets, reply)
         return reply
@@ -243,10 +241,9 @@ class Chief:
         if weights is None:
             weights = seat.weights or _joined(self._on_servers(seat, "weights", number))
             seat.weights = weights
-        progress, scaler = seat.books
+        progress = copy.deepcopy(seat.progress)  # a reply outlives the lock
         report = Report((progress.updates, progress.skips), loss_scale or 1.0, stale=stale)
-        books = Books(copy.copy(progress), copy.copy(scaler))  # a reply outlives the lock
-        return Reply(self._quorum.versions[number], books, report, weights, seat.rates)
+        return Reply(self._quorum.versions[number], progress, report, weights, seat.rates)
 
     # The servers
 

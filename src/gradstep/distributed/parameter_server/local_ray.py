@@ -29,7 +29,7 @@ def local_ray(**options: Any) -> Iterator[Any]:
     home = _private_home().name
     with _environment(**_SETTINGS, HOME=home, PYTHONUSERBASE=site.getuserbase()):
         ray = require("ray", "ray")
-        if ray._private.ray_constants.ENABLE_RAY_CLUSTER or ray.is_initialized():
+        if require("ray._private.ray_constants", "ray").ENABLE_RAY_CLUSTER or ray.is_initialized():
             raise RuntimeError(
                 "Ray was imported or started before gs.local_ray(), so it would not stay on this "
                 "machine. Use the module that `with gs.local_ray() as ray:` gives, or set "

@@ -7,12 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradstep.aliases import Schedule
 from gradstep.distributed.model_tensors import bits
-from gradstep.kernels.element import DECAY, RATE, Rule
-from gradstep.optim.hyperparameters import Hyperparameters
-from gradstep.ranges import FRACTION, NOT_NEGATIVE
-from gradstep.step.loss_scale import LossScaler
+from gradstep.step.hyperparameters import Hyperparameters
 from gradstep.step.progress import Progress
 from gradstep.step.report import Report
 from gradstep.step.state import Entry
@@ -67,22 +63,16 @@ class Place(NamedTuple):
     slot: int
 
 
-class Books(NamedTuple):
-    progress: Progress
-    scaler: LossScaler
-
-
 class Player(NamedTuple):
     """An optimizer, as its servers know it."""
 
     description: list[str]
-    rule: Rule
     backend: str
     places: list[Place]
     names: list[str]
     groups: list[int]
     sizes: list[int]
-    books: Books
+    progress: Progress
 
 
 # What a worker wrote to its weights, by row: where (None is everywhere), and the values there.
@@ -97,25 +87,6 @@ class Parcel(NamedTuple):
     writes: Writes
 
 
-class Timetable(NamedTuple):
-    """A step's settings. An asynchronous worker cannot know the count that its schedules need."""
-
-    reading: Hyperparameters
-    rates: Sequence[Schedule | None] = ()
-    decay: Schedule | None = None
-
-    def at(self, updates: int) -> Hyperparameters:
-        scalars, rates = list(self.reading.scalars), list(self.reading.rates)
-        width = len(scalars) // len(rates)
-        for group, schedule in enumerate(self.rates):
-            if schedule is not None:
-                rates[group] = NOT_NEGATIVE.check("the learning rate lr", schedule(updates))
-        scalars[RATE::width] = rates
-        if self.decay is not None:
-            scalars[DECAY::width] = [FRACTION.check("average", self.decay(updates))] * len(rates)
-        return self.reading._replace(scalars=scalars, rates=rates)
-
-
 class Push(NamedTuple):
     """A gradient. As in `Gradients`, its weighted sum is `unit` times its tensors."""
 
@@ -123,7 +94,7 @@ class Push(NamedTuple):
     unit: float
     examples: float
     loss_scale: float | None
-    timetable: Timetable
+    hyper: Hyperparameters  # with its schedules, if the worker cannot know the count that they need
     parcels: dict[int, Ref]  # by server
 
 
@@ -131,7 +102,7 @@ class Reply(NamedTuple):
     """Where a player stands. Its tensors leave the chief as references, and arrive as values."""
 
     version: int
-    books: Books
+    progress: Progress
     report: Report
     weights: list[Any]  # dicts by row. Empty if the worker's own are still current.
     rates: list[float]  # of the last update, if there was one

@@ -7,7 +7,6 @@ from gradstep.distributed.parameter_server.connection import Connection, end_ser
 from gradstep.distributed.parameter_server.messages import Terms
 from gradstep.distributed.parameter_server.worker import Worker
 from gradstep.distributed.towers import Towers
-from gradstep.optim.optimizer import Optimizer
 from gradstep.ranges import POSITIVE, check_count
 from gradstep.step.strategy import Strategy
 
@@ -62,10 +61,10 @@ class ParameterServer:
         self._connection = None
         end_servers(self.name, self.timeout)
 
-    def replica(self, optimizer: Optimizer) -> Strategy:
+    def strategy(self) -> Strategy:
         """Called by an optimizer, for its place among the workers."""
-        local = Strategy() if self.towers is None else self.towers.replica(optimizer)
-        return Worker(self, self._terms(), self._connect, local, optimizer)
+        local = Strategy() if self.towers is None else self.towers.strategy()
+        return Worker(self, self._terms(), self._connect, local)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is sent to another process is another worker."""

@@ -1,6 +1,6 @@
 """One server's tensors, and the two passes over them."""
 
-from collections import defaultdict
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -19,21 +19,23 @@ from gradstep.distributed.parameter_server.messages import (
     unpack_entry,
 )
 from gradstep.distributed.parameter_server.quorum import Ticket
+from gradstep.distributed.spread import spreads_of
 from gradstep.kernels.measurement import Measurement
-from gradstep.optim.hyperparameters import Hyperparameters
-from gradstep.step import players
-from gradstep.step.gradients import Buffers, Gradients, spreads_of
+from gradstep.step.engine import Engine
+from gradstep.step.gradients import Buffers, Gradients
+from gradstep.step.hyperparameters import Hyperparameters
+from gradstep.step.loss_scale import LossScaler
 from gradstep.step.parameters import Parameters
-from gradstep.step.state import Entries, State, share_masters
-from gradstep.step.strategy import Strategy
+from gradstep.step.progress import Progress
+from gradstep.step.sharding import Sharding
+from gradstep.step.state import State
 
 
 class Shard:
     """The chief makes one call at a time. Only `stage` and `discard` may come in between."""
 
     def __init__(self, server: int, aggregate: int) -> None:
-        self._server, self._replica = server, Strategy()
-        self._replica.count = aggregate
+        self._server, self._sharding = server, Sharding(aggregate)
         self._weights: dict[int, Tensor] = {}  # by slot
         self._players: dict[int, _Part] = {}
         self._staged: dict[Ticket, Parcel] = {}
@@ -46,7 +48,7 @@ class Shard:
                 if slot not in self._weights:
                     self._weights[slot] = values[row].tensor().clone()
                 rows[row] = self._weights[slot]
-        self._players[number] = _Part(player, rows, self._replica)
+        self._players[number] = _Part(player, rows, self._sharding)
 
     def stage(self, ticket: Ticket, parcel: list[Ref]) -> bool:
         """Pins a gradient in this machine's store, where it then outlives its worker."""
@@ -63,8 +65,8 @@ class Shard:
         self,
         number: int,
         terms: Sequence[tuple[Ticket, float, float]],
-        reading: Hyperparameters,
-        first: bool,
+        hyper: Hyperparameters,
+        updates: int,
     ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Pass 1 over the sum of the terms, each a ticket, its unit and its examples.
 
@@ -78,7 +80,9 @@ class Shard:
         for row, weight in part.weights.items():
             weight.requires_grad = row in trainable
         found = [
-            Gradients(part.roster.parameters, part.in_order(parcel.gradients), unit, examples)
+            Gradients(
+                part.engine.parameters.tensors, part.in_order(parcel.gradients), unit, examples
+            )
             for parcel, (_, unit, examples) in zip(parcels, terms, strict=True)
         ]
         total = found[0]
@@ -87,9 +91,9 @@ class Shard:
             total.buffers = self._buffers
             for term in found:
                 total.add(term)
-            if part.rule.reads_spread:
+            if any(group.rule.reads_spread for group in hyper.groups):
                 total.spreads = spreads_of(total, found)
-        return part.measure(total, reading, first)
+        return part.measure(total, hyper, updates)
 
     def update(self, number: int, norm: float) -> list[Ref]:
         """Pass 2, under the norm over all servers. Returns the new weights."""
@@ -104,7 +108,9 @@ class Shard:
 
     def read_state(self, number: int, keys: Collection[str] | None) -> list[Ref]:
         part = self._players[number]
-        entries = {row: part._entries.get(weight, {}) for row, weight in part.weights.items()}
+        entries = {
+            row: part.engine.state.entries.get(weight, {}) for row, weight in part.weights.items()
+        }
         return [ray.put({row: pack_entry(entry, keys) for row, entry in entries.items() if entry})]
 
     @torch.no_grad()
@@ -113,23 +119,20 @@ class Shard:
         parcel, entries = ray.get(state[0])
         part.write(parcel)
         loaded = {part.weights[row]: unpack_entry(entry) for row, entry in entries.items()}
-        share_masters(loaded, part._entries)
-        part._entries = defaultdict(dict, loaded)
+        part.engine.state.load(loaded)
 
 
 class _Part:
     """The rows of one player that live on one server."""
 
-    def __init__(self, player: Player, weights: dict[int, Tensor], replica: Strategy) -> None:
-        self.rule, self.weights, self._rows = player.rule, weights, len(player.places)
+    def __init__(self, player: Player, weights: dict[int, Tensor], sharding: Sharding) -> None:
+        self.weights, self._rows = weights, len(player.places)
         self.changed: set[Tensor] = set()
-        self.roster = Parameters()
-        self.roster.parameters = list(weights.values())
-        self.roster.names = [player.names[row] for row in weights]
-        self.roster.groups = [player.groups[row] for row in weights]
-        self._entries: Entries = defaultdict(dict)
-        self._state = State(player.rule, player.backend, replica)
-        players.register(self)
+        names, groups = ([each[row] for row in weights] for each in (player.names, player.groups))
+        (parameters := Parameters()).assign(list(weights.values()), names, groups)  # type: ignore[arg-type]
+        # The chief keeps the loss scale and the counts that matter, for all servers.
+        progress = Progress(LossScaler(None, is_fixed=False), max_skips=sys.maxsize)
+        self.engine = Engine(State(parameters, player.backend, sharding), progress)
 
     def in_order(self, gradients: dict[int, Packed]) -> list[Tensor | None]:
         return [gradients[row].tensor() if row in gradients else None for row in self.weights]
@@ -143,21 +146,20 @@ class _Part:
                 weight[where.tensor()] = values.tensor()
 
     def measure(
-        self, found: Gradients, reading: Hyperparameters, first: bool
+        self, total: Gradients, hyper: Hyperparameters, updates: int
     ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        present = [gradient is not None for gradient in found.tensors]
-        self.changed.update(w for w, here in zip(found.parameters, present, strict=True) if here)
-        unscale = found.unscale() if found.examples else 1.0
-        self._table = self._state.prepare(self._entries, self.roster, reading, present, first)
-        self._state.feed(found, present, reading, unscale)
+        present = [gradient is not None for gradient in total.tensors]
+        self.changed.update(w for w, here in zip(total.parameters, present, strict=True) if here)
+        total.examples = total.examples or 1  # with none, the chief calls the update off
+        self.engine.progress.updates, self._step = updates, (total, hyper)
+        measurement = self.engine.measure(total, hyper)
+        assert measurement is not None
         statistics, presence = np.zeros((self._rows, 3)), np.zeros(self._rows, bool)
-        statistics[list(self.weights)] = self._table.measure().read_statistics()
+        statistics[list(self.weights)] = measurement.read_statistics()
         presence[list(self.weights)] = present
         return statistics, presence
 
     def update(self, norm: float) -> None:
-        self._table.update(Measurement(norm, np.empty(0)))
-        if np.isfinite(norm):
-            self._state.confirm()
-        else:
-            self._state.take_back(self._entries)
+        total, hyper = self._step
+        del self._step
+        self.engine.apply(total, Measurement(norm, np.empty(0)), hyper)

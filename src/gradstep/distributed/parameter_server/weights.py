@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradstep.compat.internals import foreach_copy_, version_of
 from gradstep.distributed.parameter_server.messages import Packed, Writes
 
 
@@ -27,12 +28,12 @@ class Weights:
             if row not in spared
         }
         if new:
-            torch._foreach_copy_(list(new), [packed.tensor() for packed in new.values()])
+            foreach_copy_(list(new), [packed.tensor() for packed in new.values()])
             torch.clear_autocast_cache()
         self._loaded.update(new)
         self.changing.update(*snapshots)
         if snapshots:
-            self._versions = [parameter._version for parameter in self._parameters]
+            self._versions = [version_of(parameter) for parameter in self._parameters]
 
     def hand_over(self) -> Writes:
         """All of the weights, to replace the servers'."""
@@ -46,7 +47,7 @@ class Weights:
     def likely_writes(self, trained: Iterable[int]) -> Writes:
         """A large frozen part is not read at every step, unless its version counter has moved."""
         pairs = enumerate(zip(self._parameters, self._versions, strict=True))
-        touched = (row for row, (parameter, seen) in pairs if parameter._version != seen)
+        touched = (row for row, (parameter, seen) in pairs if version_of(parameter) != seen)
         return self._writes({*trained, *self.changing, *touched})
 
     def _writes(self, rows: Iterable[int]) -> Writes:

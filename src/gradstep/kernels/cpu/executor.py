@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradstep.compat.internals import DATA_PTR
 from gradstep.kernels.cpu import loops as kernels
 from gradstep.kernels.element import Variant
 from gradstep.kernels.executor import AddressReader, Executor, Inputs, Row
@@ -31,7 +32,6 @@ _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
 # Part of torch's stable C interface. ctypes releases the GIL around the call.
 parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
 
-_DATA_PTR = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
 _HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
 
 Launch = Callable[[], int]
@@ -59,8 +59,10 @@ class NumbaExecutor(Executor):
     @staticmethod
     def address_reader(count: int) -> AddressReader:
         """Calls `data_ptr` as Inductor's CPU kernels do, without Python's cost for each call."""
+        if not DATA_PTR:
+            return Executor.address_reader(count)
         get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
-        context = (ctypes.c_int64 * (3 + count))(get_item, _DATA_PTR, count)
+        context = (ctypes.c_int64 * (3 + count))(get_item, DATA_PTR, count)
         results = memoryview(context).cast("B")[24:]
         kernel = _HOLDING_THE_GIL(kernels.address_kernel().address)
 

@@ -6,15 +6,34 @@ Its shape is torch's, `{"state", "param_groups"}`. What is ours stands inside ea
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+from gradstep.optim.hyperparameters import HyperparameterReader, InitialState
+from gradstep.optim.parameters import GroupedParameters
+from gradstep.step.engine import Engine
+from gradstep.step.progress import COUNTS
+from gradstep.step.source import GradientSource
+from gradstep.step.strategy import Strategy
 
 KEY = "gradstep"
 FORMAT = 1
 
-COUNTS = ("updates", "skips", "skips_in_a_row", "good_steps", "bad_steps")
 FIELDS = {"format_version", "rule", "entries", "clip_norm", "average", "loss_scale", "kept"}
 FIELDS |= {"functions", "privacy", *COUNTS}
 NOT_SETTINGS = {"params", "param_names", KEY, "foreach", "fused", "capturable", "differentiable"}
+NOT_SETTINGS |= {"rule"}
+
+
+class Parts(NamedTuple):
+    """What a checkpoint is saved from, and loaded into."""
+
+    parameters: GroupedParameters
+    hyper: HyperparameterReader
+    engine: Engine
+    source: GradientSource
+    strategy: Strategy
+    initial_state: InitialState
+    is_idle: bool  # whether no gradient waits for a step
 
 
 def list_keys(entry: Mapping[str, Any]) -> str:

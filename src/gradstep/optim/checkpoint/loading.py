@@ -1,15 +1,13 @@
 """Reads the whole of a state before any of it is taken, so that a refusal changes nothing."""
 
-from __future__ import annotations
-
-from collections import defaultdict
+import copy
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from gradstep.aliases import Group
-from gradstep.optim.checkpoint.format import COUNTS, FIELDS, KEY
+from gradstep.optim.checkpoint.format import FIELDS, KEY, Parts
 from gradstep.optim.checkpoint.reading import (
     check_outline,
     check_whole,
@@ -19,71 +17,62 @@ from gradstep.optim.checkpoint.reading import (
     read_run,
     read_settings,
 )
-from gradstep.step import state
 from gradstep.step.gradients import Gradients
-from gradstep.step.report import Report
-from gradstep.step.state import Entry
-
-if TYPE_CHECKING:
-    from gradstep.optim.optimizer import Optimizer
+from gradstep.step.progress import COUNTS
+from gradstep.step.source import SourceState
+from gradstep.step.state import Entries, Entry
 
 
 @torch.inference_mode(False)  # state outlives an evaluation in which it is loaded
-def load(optimizer: Optimizer, saved: Any) -> None:
-    roster = optimizer._roster
-    optimizer._settings.follow(optimizer.param_groups)
+@torch.no_grad()
+def load(parts: Parts, saved: Any) -> None:
     saved_state, saved_groups = check_outline(saved)
-    run = read_run(saved_groups, optimizer)
-    entries: list[Entry] = []
-    settings = []
-    for group, saved_group, order in pair_groups(optimizer, saved_groups):
-        settings.append(read_settings(saved_group, group, optimizer, ours=run is not None))
-        for parameter, position in zip(group["params"], order, strict=True):
-            name, key = roster.names[len(entries)], saved_group["params"][position]
+    run = read_run(saved_groups)
+    is_ours, entries, settings = run is not None, list[Entry](), list[Group]()
+    for reader, saved_group, order in pair_groups(parts, saved_groups):
+        settings.append(read_settings(parts, reader, saved_group, is_ours))
+        states = reader.algorithm.rule.states
+        for parameter, position in zip(reader.group["params"], order, strict=True):
+            name, key = parts.parameters.names[len(entries)], saved_group["params"][position]
             entry = saved_state.get(key, {})
             if not isinstance(entry, Mapping):
                 raise ValueError(f"the state is damaged: the entry of {name} is no dict")
-            if run is None:
-                entry = from_torch(entry, name, optimizer.initial_state(settings[-1]), optimizer)
+            if not is_ours:
+                needed = (reader.algorithm.initial_state or parts.initial_state)(settings[-1])
+                entry = from_torch(entry, name, needed, states)
             # torch.distributed.checkpoint, which keys by name, drops what frozen parameters had.
             elif entry or parameter.requires_grad or not isinstance(key, str):
                 check_whole(entry, saved_group[KEY]["entries"][position], name)
-            entries.append(read_entry(entry, parameter, name, optimizer, ours=run is not None))
+            entries.append(
+                read_entry(entry, parameter, name, states, parts.strategy.sharding, is_ours)
+            )
     if run is None:
         steps = (int(entry["step"]) for entry in entries if "step" in entry)
         run = dict.fromkeys(FIELDS) | dict.fromkeys(COUNTS, 0) | {"updates": max(steps, default=0)}
-    if optimizer.average is None and "average" in (run["functions"] or ()):
+    if parts.hyper.average is None and "average" in (run["functions"] or ()):
         raise ValueError(
             "the state holds a Polyak average whose decay was a function, which is not saved: "
             "pass it to the optimizer as average= again"
         )
-    optimizer._source.check_saved(run["privacy"], has_gradients=run["kept"] is not None)
-    _commit(optimizer, run, settings, entries)
+    listed = {key for group in saved_groups for key in group["params"]}
+    own = {key: copy.deepcopy(value) for key, value in saved_state.items() if key not in listed}
+    _commit(parts, run, settings, entries, own)
 
 
-@torch.no_grad()
 def _commit(
-    optimizer: Optimizer, run: dict[str, Any], settings: list[Group], entries: list[Entry]
+    parts: Parts, run: dict[str, Any], settings: list[Group], entries: list[Entry], own: Entries
 ) -> None:
-    parameters, progress = optimizer._roster.parameters, optimizer._progress
-    groups = optimizer._settings.follow(optimizer.param_groups)
-    for hyperparameters, values in zip(groups, settings, strict=True):
-        hyperparameters.restore(values)
+    tensors, hyper = parts.parameters.tensors, parts.hyper
     gradients = [entry.pop("gradient", None) for entry in entries]
-    optimizer._source.restart(
-        run["kept"] and Gradients(parameters, gradients, *run["kept"]), run["privacy"]
-    )
-    loaded = {p: entry for p, entry in zip(parameters, entries, strict=True) if entry}
-    state.share_masters(loaded, optimizer.state)
-    optimizer.state = defaultdict(dict, loaded)
-    optimizer._state.forget()
-    progress.updates, progress.skips = run["updates"], run["skips"]
-    progress.skips_in_a_row = run["skips_in_a_row"]
-    if run["loss_scale"] is not None:
-        optimizer._scaler.restart(run["loss_scale"], run["good_steps"], run["bad_steps"])
+    accumulated = run["kept"] and Gradients(tensors, gradients, *run["kept"])
+    parts.source.load_state_dict(SourceState(accumulated, run["privacy"]))  # the last to raise
+    for reader, values in zip(hyper.readers, settings, strict=True):
+        reader.restore(values)
     if run["clip_norm"] is not None:
-        optimizer.clip_norm = run["clip_norm"]
-    if run["average"] is not None and not callable(optimizer.average):
-        optimizer.average = run["average"]
-    optimizer.report = Report((progress.updates, progress.skips))
-    optimizer._replica.loaded()
+        hyper.clip_norm = run["clip_norm"]
+    if run["average"] is not None and not callable(hyper.average):
+        hyper.average = run["average"]
+    loaded = {p: entry for p, entry in zip(tensors, entries, strict=True) if entry}
+    parts.engine.load_state_dict(loaded | own, run)
+    if not parts.strategy.after_load():
+        parts.source.clear()

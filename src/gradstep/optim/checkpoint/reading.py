@@ -1,25 +1,22 @@
 """Checks the parts of a saved state against an optimizer, and copies them."""
 
-from __future__ import annotations
-
 import copy
-import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradstep.aliases import Group
-from gradstep.compat import dtensor
-from gradstep.kernels.element import HALF, new_like
-from gradstep.optim.checkpoint.format import COUNTS, FIELDS, FORMAT, KEY, NOT_SETTINGS, list_keys
-from gradstep.optim.selection import plain_name
+from gradstep.kernels.element import new_like
+from gradstep.optim.checkpoint.format import FIELDS, FORMAT, KEY, NOT_SETTINGS, Parts, list_keys
+from gradstep.optim.hyperparameters import GroupReader
 from gradstep.ranges import CLIP_NORM, FRACTION, NOT_NEGATIVE, POSITIVE
+from gradstep.step.parameters import plain_name
+from gradstep.step.progress import Progress
+from gradstep.step.sharding import Sharding
+from gradstep.step.specs import GRADIENT, specs_by_name
 from gradstep.step.state import Entry
-
-if TYPE_CHECKING:
-    from gradstep.optim.optimizer import Optimizer
 
 _ABSENT_IN_OLDER_TORCH = {"maximize", "decoupled_weight_decay"}
 
@@ -42,12 +39,13 @@ def check_outline(saved: Any) -> tuple[Mapping[Any, Any], Sequence[Group]]:
     keys = [key for group in groups for key in group["params"]]
     if len(set(keys)) < len(keys):
         raise ValueError("the state is damaged: its groups list a parameter twice")
-    if strays := entries.keys() - set(keys):
+    # A key of another kind is the user's own.
+    if strays := {key for key in entries.keys() - set(keys) if type(key) in set(map(type, keys))}:
         raise ValueError(f"the state has entries for parameters in no group: {strays}")
     return entries, groups
 
 
-def read_run(groups: Sequence[Group], optimizer: Optimizer) -> dict[str, Any] | None:
+def read_run(groups: Sequence[Group]) -> dict[str, Any] | None:
     """Our own entries, checked, or None for a state that torch wrote."""
     if all(KEY not in group and "foreach" in group for group in groups):
         return None
@@ -70,12 +68,8 @@ def read_run(groups: Sequence[Group], optimizer: Optimizer) -> dict[str, Any] | 
         if not isinstance(run["entries"], list) or len(run["entries"]) != len(group["params"]):
             raise ValueError("the state is damaged: a group's 'params' and 'entries' disagree")
     run = dict(groups[0][KEY])
-    if run["rule"] != (rule := type(optimizer).rule_name()):
-        raise ValueError(f"the state was saved by {run['rule']}, another rule than {rule}")
-    for key in COUNTS:
-        if type(run[key]) is not int or run[key] < 0:
-            raise ValueError(f"the state is damaged: {key} is {run[key]!r}")
-    for key, allowed in ("loss_scale", POSITIVE), ("clip_norm", CLIP_NORM), ("average", FRACTION):
+    Progress.check_saved(run)
+    for key, allowed in ("clip_norm", CLIP_NORM), ("average", FRACTION):
         if run[key] is not None:
             allowed.check(f"the saved {key}", run[key])
     match run["kept"]:
@@ -90,34 +84,34 @@ def read_run(groups: Sequence[Group], optimizer: Optimizer) -> dict[str, Any] | 
 
 
 def pair_groups(
-    optimizer: Optimizer, saved_groups: Sequence[Group]
-) -> list[tuple[Group, Group, Sequence[int]]]:
+    parts: Parts, saved_groups: Sequence[Group]
+) -> list[tuple[GroupReader, Group, Sequence[int]]]:
     """Each live group, its saved group, and where each of its parameters stands in that."""
-    groups = optimizer.param_groups
-    if len(groups) != len(saved_groups):
+    readers, parameters = parts.hyper.readers, parts.parameters
+    if len(readers) != len(saved_groups):
         raise ValueError(
-            f"the state has {len(saved_groups)} parameter groups, and the optimizer {len(groups)}"
+            f"the state has {len(saved_groups)} parameter groups, and the optimizer {len(readers)}"
         )
-    ours = _comparable([optimizer._roster.given_names(group) for group in groups])
-    theirs = _comparable([_saved_names(group) for group in saved_groups])
+    ours = [parameters.given_names(reader.group) for reader in readers]
+    theirs = [_saved_names(group) for group in saved_groups]
+    ours, theirs = _without_prefix(ours, theirs), _without_prefix(theirs, ours)
     by_names = {frozenset(names): i for i, names in enumerate(theirs) if names}
     pairs = []
-    for i, (group, names) in enumerate(zip(groups, ours, strict=True)):
+    for i, (reader, names) in enumerate(zip(readers, ours, strict=True)):
         j = by_names.get(frozenset(names or ()), i)
         saved_names, count = theirs[j], len(saved_groups[j]["params"])
         order: Sequence[int] = range(count)
         if names and saved_names:
-            if differing := set(names) ^ set(saved_names):
+            if not (differing := set(names) ^ set(saved_names)):
+                positions = {name: position for position, name in enumerate(saved_names)}
+                order = [positions[name] for name in names]
+            elif not parameters.has_inferred_names:
                 name = min(differing)
                 side = "missing from the state" if name in names else "not in the optimizer"
                 raise ValueError(f"the state is of other parameters: {name} is {side} (group {i})")
-            positions = {name: position for position, name in enumerate(saved_names)}
-            order = [positions[name] for name in names]
-        if count != len(group["params"]):
-            raise ValueError(
-                f"group {i} has {count} parameters in the state, and {len(group['params'])} here"
-            )
-        pairs.append((group, saved_groups[j], order))
+        if count != (live := len(reader.group["params"])):
+            raise ValueError(f"group {i} has {count} parameters in the state, and {live} here")
+        pairs.append((reader, saved_groups[j], order))
     return pairs
 
 
@@ -133,34 +127,46 @@ def _saved_names(group: Group) -> list[str] | None:
     return list(map(plain_name, names))
 
 
-def _comparable(groups: list[list[str] | None]) -> list[list[str] | None]:
-    """Names without the prefix that DistributedDataParallel gives to all of them."""
-    if not all(name.startswith("module.") for names in groups for name in names or ()):
-        return groups
-    return [names and [name.removeprefix("module.") for name in names] for names in groups]
+Names = list[list[str] | None]  # by group
 
 
-def read_settings(saved: Group, group: Group, optimizer: Optimizer, ours: bool) -> Group:
+def _without_prefix(groups: Names, others: Names) -> Names:
+    """A wrapper around the model, such as DDP, puts its own name before all the others."""
+    names, wanted = ({name for each in side for name in each or ()} for side in (groups, others))
+    if names and wanted:
+        prefix = min(names).removesuffix(min(wanted))
+        if prefix.endswith(".") and names == {prefix + name for name in wanted}:
+            return [each and [name.removeprefix(prefix) for name in each] for each in groups]
+    return groups
+
+
+def read_settings(parts: Parts, reader: GroupReader, saved: Group, ours: bool) -> Group:
+    group, algorithm = reader.group, reader.algorithm
+    if ours and saved[KEY]["rule"] != algorithm.name:
+        raise ValueError(
+            f"the state was saved by {saved[KEY]['rule']}, another rule than {algorithm.name}"
+        )
     settings = {key: copy.deepcopy(v) for key, v in saved.items() if key not in NOT_SETTINGS}
-    wanted = {key for key, value in optimizer.defaults.items() if not callable(value)} | {"lr"}
+    wanted = {key for key, value in algorithm.defaults.items() if not callable(value)} | {"lr"}
     missing = wanted - settings.keys() - (set() if ours else _ABSENT_IN_OLDER_TORCH)
     if missing:
         raise ValueError(f"the state has no {min(missing)!r}: it is partial, or of another rule")
     decoupled = group.get("decoupled_weight_decay")
     if not ours and settings.get("decoupled_weight_decay", decoupled) != decoupled:
         raise ValueError("the state is of another rule: its decoupled_weight_decay differs")
-    if ours and "lr" in saved[KEY]["functions"] and optimizer._settings.is_constant_rate(group):
+    is_constant = reader.schedule is None and not callable(group["lr"])
+    if ours and "lr" in saved[KEY]["functions"] and is_constant:
         del settings["lr"]  # one value of a schedule is no rate to keep for ever
-    settings = {key: group[key] for key in optimizer.defaults} | settings
-    optimizer._settings.check(settings, optimizer.initial_state)
+    settings = {key: group[key] for key in algorithm.defaults} | settings
+    parts.hyper.check(settings, algorithm, parts.initial_state)
     return settings
 
 
 def from_torch(
-    entry: Mapping[str, Any], name: str, needed: Mapping[str, float], optimizer: Optimizer
+    entry: Mapping[str, Any], name: str, needed: Mapping[str, float], states: Sequence[str]
 ) -> Entry:
     found = {key: value for key, value in entry.items() if value is not None}
-    if foreign := found.keys() - {"step", *optimizer._rule.states}:
+    if foreign := found.keys() - {"step", *states}:
         raise ValueError(f"the state is of another rule: {name} has {min(foreign)!r}")
     if found.keys() == {"momentum_buffer"}:
         found["step"] = 1  # torch's SGD does not count
@@ -176,36 +182,27 @@ def check_whole(entry: Mapping[str, Any], listing: Any, name: str) -> None:
         raise ValueError(f"the state is damaged: {name} should have only {listing!r}")
 
 
-@torch.no_grad()
 def read_entry(
-    entry: Mapping[str, Any], parameter: Tensor, name: str, optimizer: Optimizer, ours: bool
+    entry: Mapping[str, Any],
+    parameter: Tensor,
+    name: str,
+    states: tuple[str, ...],
+    sharding: Sharding,
+    ours: bool,
 ) -> Entry:
     """Copies, on the parameter's device. They are never cast to its half precision."""
-    result: Entry = {}
+    specs, result = specs_by_name(states) | {GRADIENT.name: GRADIENT}, Entry()
     for key, value in entry.items():
-        label = f"the saved {key} of {name}"
         if key == "step":
-            result[key] = torch.tensor(NOT_NEGATIVE.check(label, value), dtype=torch.float64)
-        elif key not in ("master", "average", "gradient", *optimizer._rule.states):
+            count = NOT_NEGATIVE.check(f"the saved step of {name}", value)
+            result[key] = torch.tensor(count, dtype=torch.float64)
+        elif (spec := specs.get(key)) is None:
             result[key] = copy.deepcopy(value)  # the user's own
-        elif not isinstance(value, Tensor) or not value.is_floating_point():
-            raise ValueError(f"{label} is damaged: it is no floating-point tensor")
-        elif value.shape != parameter.shape:
-            raise ValueError(f"{label} has shape {(*value.shape,)}, not {(*parameter.shape,)}")
-        elif ours and value.dtype in HALF:
-            raise ValueError(f"{label} was cast to the dtype {value.dtype}, and lost its digits")
-        elif key != "gradient" and _holds_nan(dtensor.local(value).to_dense()):
-            raise ValueError(f"{label} is damaged: it holds a NaN")
-        elif key == "gradient":
-            result[key] = new_like(parameter).copy_(value.to_dense())
-        elif key != "master" or parameter.dtype in HALF:
-            held = optimizer._replica.held
-            result[key] = new_like(held(parameter, parameter)).copy_(
-                held(parameter, value.to_dense())
-            )
+        else:
+            value = spec.check_saved(value, parameter, name, may_be_half=not ours)
+            if spec is GRADIENT:
+                result[key] = new_like(parameter).copy_(value)
+            elif spec.applies_to(parameter):
+                weight = sharding.local(parameter, parameter)
+                result[key] = spec.conform(sharding.local(parameter, value), weight, name)
     return result
-
-
-def _holds_nan(tensor: Tensor) -> bool:
-    """The sum is much the quicker test, but infinities of both signs fail it too."""
-    return math.isnan(tensor.sum()) and bool(tensor.isnan().any())

@@ -1,63 +1,64 @@
 """An optimizer as a `state_dict`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from gradstep.optim.checkpoint.format import FORMAT, KEY, NOT_SETTINGS, list_keys
+from gradstep.optim import combinations
+from gradstep.optim.checkpoint.format import FORMAT, KEY, NOT_SETTINGS, Parts, list_keys
+from gradstep.step.strategy import Capability
 
-if TYPE_CHECKING:
-    from gradstep.optim.optimizer import Optimizer
 
-
-def save(optimizer: Optimizer) -> dict[str, Any]:
-    roster, progress, scaler = optimizer._roster, optimizer._progress, optimizer._scaler
-    state = optimizer._replica.whole(optimizer.state)
-    entries = [dict(state.get(parameter, {})) for parameter in roster.parameters]
+def save(parts: Parts) -> dict[str, Any]:
+    parameters, hyper, engine = parts.parameters, parts.hyper, parts.engine
+    accumulated, ledger = parts.source.state_dict()
+    if accumulated is not None:
+        try:
+            combinations.require(Capability.SAVED_GRADIENTS, parts.strategy.cannot)
+        except RuntimeError as error:
+            if parts.strategy.sharding.is_sharded:  # the others wait to gather the state
+                parts.strategy.abort(error)
+            raise
+    state = parts.strategy.full_state(None, parts.is_idle)
+    hyper.show(engine.learning_rates)  # which a parameter server may have moved on
+    entries = [dict(state.get(parameter, {})) for parameter in parameters.tensors]
     for entry in entries:
         if isinstance(entry.get("step"), Tensor):
             entry["step"] = entry["step"].clone()  # a view of all counts
-    if (kept := optimizer._source.kept) is not None:
-        kept.align(roster.parameters)
-        for entry, gradient in zip(entries, kept.copies(), strict=True):
-            if gradient is not None:
-                entry["gradient"] = gradient
-    run = {
+    for entry, gradient in zip(entries, accumulated.copies() if accumulated else (), strict=False):
+        if gradient is not None:
+            entry["gradient"] = gradient
+    run = engine.progress.state_dict() | {
         "format_version": FORMAT,
-        "rule": type(optimizer).rule_name(),
-        "updates": progress.updates,
-        "skips": progress.skips,
-        "skips_in_a_row": progress.skips_in_a_row,
-        "loss_scale": scaler.policy and scaler.scale,
-        "good_steps": scaler.good_steps,
-        "bad_steps": scaler.bad_steps,
-        "clip_norm": _number(optimizer.clip_norm),
-        "average": _number(optimizer.average),
-        "privacy": optimizer._source.save(),
-        "kept": kept and (kept.unit, kept.examples, kept.loss_scale),
+        "clip_norm": _number(hyper.clip_norm),
+        "average": _number(hyper.average),
+        "privacy": ledger,
+        "kept": accumulated and (accumulated.unit, accumulated.examples, accumulated.loss_scale),
     }
     groups, start = [], 0
-    for hyperparameters in optimizer._settings.follow(optimizer.param_groups):
-        hyperparameters.adopt_schedule()
-        group = hyperparameters.group
+    for reader in hyper.readers:
+        reader.adopt_schedule()
+        group = reader.group
         indices = range(start, start := start + len(group["params"]))
         saved = {
             key: _plain(value)
             for key, value in group.items()
-            if key not in NOT_SETTINGS and not callable(value)
+            if key not in NOT_SETTINGS - {"rule"} and not callable(value)
         }
         saved["params"] = list(indices)
-        if names := roster.given_names(group):
+        if names := parameters.given_names(group):
             saved["param_names"] = names
-        # What each parameter had, so that a loss shows.
-        saved[KEY] = run | {"entries": [list_keys(entries[i]) for i in indices]}
-        functions = {"lr": hyperparameters.schedule, "average": optimizer.average}
-        saved[KEY]["functions"] = [name for name, value in functions.items() if callable(value)]
+        functions = {"lr": reader.schedule, "average": hyper.average}
+        saved[KEY] = run | {
+            "rule": reader.algorithm.name,
+            "entries": [list_keys(entries[i]) for i in indices],  # so that a loss shows
+            "functions": [name for name, value in functions.items() if callable(value)],
+        }
         groups.append(saved)
-    return {"state": {i: entry for i, entry in enumerate(entries) if entry}, "param_groups": groups}
+    # As in torch, users may keep things of their own in the state, under other keys.
+    own = {k: v for k, v in engine.state.entries.items() if not isinstance(k, Tensor | int)}
+    return {"state": {i: e for i, e in enumerate(entries) if e} | own, "param_groups": groups}
 
 
 def _number(option: Any) -> float | None:

@@ -7,6 +7,7 @@ keep every unit under dropout. Permutations still move rows, so that mixup shows
 import math
 import random
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -18,11 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradstep.compat.heap import live_objects
+from gradstep.compat.internals import schema_arguments
 from gradstep.privacy.shared_context import SharedContext
 
 # Values of a uniform draw. The low and the high one open gates such as `if random() < 0.3`.
 LEVELS = 0.5731, 0.0137, 0.9863
-_PATIENCE = 20_000  # draws, after which the level moves so that a rejection loop can end
+FINE_LEVELS = 0.1531, 0.2931, 0.4331, 0.7131, 0.8531  # for a choice among several branches
 
 Arguments = dict[str, Any]
 
@@ -30,29 +33,33 @@ Arguments = dict[str, Any]
 class Draws:
     """The random numbers of one dry run, at which every uniform draw gives `level`."""
 
-    def __init__(self, level: float) -> None:
-        self._level, self._count = level, 0
-        self.any_held = False
+    def __init__(self, level: float, examples: int, values: int) -> None:
+        self._level, self._examples = level, examples
         self.level_matters = False
+        self.has_gates = False  # whether single numbers were drawn, which may choose a branch
+        # More draws than these mean a rejection loop that the constant can never end.
+        self._patience = {"torch": 50 + 20 * examples, "other": 100 * examples + 2 * values}
+        self._counts = Counter[str]()
+        self._numbers: dict[Any, Any] = {}
 
     def hold(self, operation: Any, arguments: Arguments) -> Any:
         """Runs one of torch's operations for which `is_random` holds."""
         name = operation.overloadpacket.__name__.rstrip("_")
         if "generator" in arguments:
             arguments["generator"] = None  # the user's own must not advance
-        for key in _DROPOUT_RATES & arguments.keys():
-            self.any_held |= bool(arguments[key])
-            arguments[key] = 0.0
+        arguments |= dict.fromkeys(_DROPOUT_RATES & arguments.keys(), 0.0)
         if name in _SETTINGS:
-            self.any_held = True
             arguments |= _SETTINGS[name](arguments)
         result = operation(**arguments)
         if name in _VALUES and result.numel():
-            self.any_held = True
-            self.level_matters |= name != "bernoulli"
-            value = _VALUES[name](_defaults(operation) | arguments, self._next_level())
+            # Dropout draws in place, and keeps every unit at every level.
+            is_dropout = operation.overloadpacket.__name__ == "bernoulli_"
+            self.level_matters |= not is_dropout
+            self.has_gates |= result.numel() == 1
+            level = 0 if is_dropout else self._next_level("torch")
+            value = _VALUES[name](_defaults(operation) | arguments, level)
             result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
-            if name in _UNIFORM and result.dim() == 1:
+            if name in _UNIFORM and result.dim():
                 # Sorting these is a common way to shuffle, and equal keys would stay in place.
                 result[0] = result[0].nextafter(result[0] + 1)
         return result
@@ -69,32 +76,45 @@ class Draws:
                 del _by_thread[threading.get_ident()]
 
     def hold_other(self, name: str, draw: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.any_held = self.level_matters = True
-        _seed_others(self._next_level())
+        self.level_matters, level = True, self._next_level("other")
+        is_plain = not kwargs and all(type(x) in (int, float) for x in args)
+        if is_plain and (draw, args, level) in self._numbers:  # seeding is slow
+            return self._numbers[draw, args, level]
+        _seed_others(level)
         if name in ("beta", "betavariate"):  # mixup's share, which is mostly too near 0 or 1
-            args = 9, 9, *args[2:]
-            kwargs = {key: value for key, value in kwargs.items() if key == "size"}
-        result = draw(*args, **kwargs)
+            result = draw(9, 9, *args[2:], **{k: v for k, v in kwargs.items() if k == "size"})
+        else:
+            result = draw(*args, **kwargs)
+        if name == "choices":
+            return result[:1] * len(result)
         if isinstance(result, np.ndarray) and _is_identically_distributed(name, args, kwargs):
             result[...] = result.flat[0] if result.size else 0
-            if result.ndim == 1 and result.dtype.kind == "f":
+            if result.ndim and result.dtype.kind == "f":
                 result[:1] = np.nextafter(result[:1], np.inf)
+        elif is_plain and isinstance(result, int | float):
+            self.has_gates, self._numbers[draw, args, level] = True, result
         return result
 
-    def _next_level(self) -> float:
-        self._count += 1
-        return (self._level + 0.618 * (self._count // _PATIENCE)) % 1
+    def _next_level(self, kind: str) -> float:
+        """A single draw at another level lets a rejection loop end, and leaves later ones alone."""
+        self._counts[kind] += 1
+        stalls, rest = divmod(self._counts[kind], self._patience[kind])
+        return (
+            self._level
+            if rest
+            else (self._level + 0.618 * (1 + stalls // (self._examples + 1))) % 1
+        )
 
 
 def is_random(operation: Any) -> bool:
     name = operation.overloadpacket.__name__.rstrip("_")
-    rates = _DROPOUT_RATES.intersection(each.name for each in operation._schema.arguments)
+    rates = _DROPOUT_RATES.intersection(each.name for each in schema_arguments(operation))
     return name in _VALUES or name in _SETTINGS or bool(rates)
 
 
 @cache
 def _defaults(operation: Any) -> Arguments:
-    return {x.name: x.default_value for x in operation._schema.arguments if x.has_default_value()}
+    return {x.name: x.default_value for x in schema_arguments(operation) if x.has_default_value()}
 
 
 def _uniform(a: Arguments, u: float) -> Any:
@@ -121,7 +141,7 @@ _VALUES: dict[str, Callable[[Arguments, float], Any]] = {
     **dict.fromkeys(("randn", "randn_like", "normal", "normal_functional"), _normal),
     **dict.fromkeys(("randint", "randint_like", "random"), _integer),
     **dict.fromkeys(("cauchy", "geometric", "log_normal"), lambda a, u: 1),
-    "bernoulli": lambda a, u: a["p" if "p" in a else "self"] > 0,
+    "bernoulli": lambda a, u: a["p" if "p" in a else "self"] > u,
     "binomial": lambda a, u: (a["count"] * a["prob"]).round(),
     "exponential": lambda a, u: -math.log(u) / a.get("lambd", 1),
     "multinomial": _multinomial,
@@ -175,10 +195,22 @@ def forked_other_generators() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def rewinding_own_generators() -> Iterator[None]:
+    """Puts back every generator object of `random` and NumPy."""
+    with ExitStack() as undo:
+        for each in live_objects(random.Random):
+            if not isinstance(each, random.SystemRandom):
+                undo.callback(each.setstate, each.getstate())
+        for bits in live_objects(np.random.BitGenerator):
+            undo.callback(setattr, bits, "state", bits.state)
+        yield
+
+
 def _is_identically_distributed(name: str, args: Any, kwargs: Arguments) -> bool:
     if name == "choice":
         return bool(args[2] if len(args) > 2 else kwargs.get("replace", True))
-    has_arrays = any(isinstance(x, np.ndarray | Tensor | list) for x in (*args, *kwargs.values()))
+    has_arrays = any(isinstance(x, np.ndarray | Tensor) for x in (*args, *kwargs.values()))
     return not has_arrays and name not in ("permutation", "dirichlet", "multinomial")
 
 

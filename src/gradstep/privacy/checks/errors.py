@@ -13,8 +13,16 @@ def dependence() -> RuntimeError:
         "positions, or positions that count it), a batch statistic (batch norm in training mode, "
         "normalised advantages, a division by the batch's size or tokens), mixup, in-batch "
         "negatives, a capacity limit among experts, and a queue of earlier batches. Mask the "
-        "padding, and compute each loss from its own example only. Random numbers must come from "
-        f"torch, the data set, or the functions of random and numpy.random. {_RUN_ALONE}"
+        "padding, and compute each loss from its own example only. If the loss is random, draw "
+        f"with torch or in the data set, where the check can hold the draws still. {_RUN_ALONE}"
+    )
+
+
+def memory() -> RuntimeError:
+    return RuntimeError(
+        "the examples mix: an example's loss depends on the examples before it, so clipping cannot "
+        "bound its effect. The likely causes are a running baseline or other batch statistic, and "
+        "a queue. Keep no state that learns from the data."
     )
 
 

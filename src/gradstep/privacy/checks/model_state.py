@@ -1,14 +1,26 @@
 """What a forward pass writes into the modules that it calls, and how to take it back."""
 
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from gradstep.optim.selection import plain_name
+from gradstep.compat.internals import (
+    buffers_of,
+    parameters_of,
+    storage_id,
+    tree_map_only,
+    unsaved_buffers_of,
+)
+from gradstep.step.backward import restore_grads
+from gradstep.step.parameters import plain_name
+
+_EXTRA = "_extra_state"
 
 
 class Slot(NamedTuple):
@@ -19,10 +31,17 @@ class Slot(NamedTuple):
 
     @property
     def is_buffer(self) -> bool:
-        return self.name in self.module._buffers
+        return self.name in buffers_of(self.module)
+
+    def set(self, buffer: Any, values: Tensor) -> None:
+        """A graph may still hold the present values, so they are replaced and not overwritten."""
+        buffers_of(self.module)[self.name], buffer.data = buffer, values.clone()
 
     def get(self) -> Tensor | None:
-        holder = self.module._buffers if self.is_buffer else self.module._parameters
+        if self.name == _EXTRA:  # which may be anything, so a digest stands for it
+            text = repr(tree_map_only(Tensor, Tensor.tolist, self.module.get_extra_state()))
+            return torch.tensor(zlib.crc32(text.encode()))
+        holder = buffers_of(self.module) if self.is_buffer else parameters_of(self.module)
         return holder[self.name] if self.name in holder else None  # noqa: SIM401
 
 
@@ -31,23 +50,25 @@ Writes = dict[Slot, list[Tensor]]
 
 
 def slots_of(module: nn.Module) -> Iterator[Slot]:
-    left_out = module._non_persistent_buffers_set
-    for name, _ in (*module._parameters.items(), *module._buffers.items()):
+    left_out = unsaved_buffers_of(module)
+    for name, _ in (*parameters_of(module).items(), *buffers_of(module).items()):
         if name not in left_out:
             yield Slot(module, name)
+    if type(module).get_extra_state is not nn.Module.get_extra_state:
+        yield Slot(module, _EXTRA)
 
 
 def address(tensor: Any) -> int | None:
     """Identifies the storage, which a tensor shares with its views and its `.data`."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage()._cdata if is_plain else None
+    return storage_id(tensor) if is_plain else None
 
 
 class _Snapshot:
     """One module's attributes. The values of its tensors are copied only when they are written."""
 
     def __init__(self, module: nn.Module) -> None:
-        holders: list[Any] = [vars(module), module._parameters, module._buffers]
+        holders: list[Any] = [vars(module), parameters_of(module), buffers_of(module)]
         self.holders = [(each, dict(each)) for each in holders if isinstance(each, dict)]
         self.queues = [(x, list(x)) for x in vars(module).values() if isinstance(x, list | deque)]
         values = (value for each in holders for value in each.values())
@@ -66,8 +87,10 @@ class ModelState:
         self._indices: dict[int, list[Tensor]] = {}  # by address, of this run's writes
         self._gradients: dict[Tensor, Tensor | None] = {}
         self._names: dict[nn.Module, str] = {}
+        self._hides_gradients = False
         for root in roots:
             self.add(root)
+        self.own = set(self._snapshots)  # the modules of `roots`
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -78,12 +101,12 @@ class ModelState:
             return
         for name, module in root.named_modules():
             # A lazy module initialises itself in its first call, which has to stand.
-            tensors = (*module._parameters.values(), *module._buffers.values())
+            tensors = (*parameters_of(module).values(), *buffers_of(module).values())
             if module not in self._snapshots and not any(map(is_lazy, tensors)):
                 snapshot = self._snapshots[module] = _Snapshot(module)
                 self._names[module] = plain_name(name)
                 self._watched.update(key for _, _, key in snapshot.tensors)
-                self.hide_gradients(filter(lambda p: p is not None, module._parameters.values()))
+                self._hide_gradients_of(module)
 
     def hide_gradients(self, parameters: Iterable[Any]) -> None:
         """torch's optimizers pass over a parameter that has no `.grad`."""
@@ -100,42 +123,71 @@ class ModelState:
             self._indices.setdefault(key, []).extend(each.unique() for each in indices)
 
     def describe(self, slot: Slot) -> str:
-        module = slot.module
-        return f"{self._names[module]}.{slot.name}".lstrip(".") + f" ({type(module).__name__})"
+        name = f"{self._names.get(slot.module, '')}.{slot.name}".lstrip(".")
+        return f"{name} ({type(slot.module).__name__})"
+
+    def changed(self) -> set[Slot]:
+        """What a real batch has changed. That stays, and `rewound` can look behind it."""
+        writes = self._read_writes()
+        with self.rewound():
+            return {slot for slot, values in writes.items() if not are_equal(values, [slot.get()])}
 
     def take_writes(self) -> tuple[Writes, set[Slot]]:
-        """What the last run changed, and all that it wrote to. Those modules are put back.
+        """What the last dry run changed, and all that it wrote to. Those modules are put back.
 
         The others keep their attributes, so that data in a cache or a queue shows in the next loss.
         """
+        writes = self._read_writes()
+        self._restore(self._snapshots[module] for module in {slot.module for slot in writes})
+        return {k: v for k, v in writes.items() if not are_equal(v, [k.get()])}, set(writes)
+
+    def restore_modules(self) -> None:
+        self._restore(self._snapshots.values())
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Inside, the modules are as they were at first. After an error, they stay so."""
+        now = list(map(_Snapshot, self._snapshots))
+        values = [(storage, storage.clone()) for storage, _ in self._originals.values()]
+        self.restore_modules()
+        try:
+            yield
+        finally:
+            self.restore_modules()
+        self._restore(now)
+        for storage, copy in values:
+            _overwrite(storage, copy)
+
+    @contextmanager
+    def without_gradients(self) -> Iterator[None]:
+        """Inside, no parameter starts with a `.grad`. Afterwards each has its own again."""
+        self._hides_gradients = True
+        try:
+            for module in self._snapshots:
+                self._hide_gradients_of(module)
+            yield
+        finally:
+            for parameter, gradient in self._gradients.items():
+                restore_grads([parameter], [gradient])
+            self._hides_gradients, self._gradients = False, {}
+
+    def _hide_gradients_of(self, module: nn.Module) -> None:
+        if self._hides_gradients:
+            self.hide_gradients(p for p in parameters_of(module).values() if p is not None)
+
+    def _read_writes(self) -> Writes:
         writes: Writes = {}
-        touched = set[Slot]()
         for module, snapshot in self._snapshots.items():
             for slot in slots_of(module):
                 tensor, key = slot.get(), snapshot.addresses.get(slot)
                 is_same = tensor is snapshot.slots.get(slot) and address(tensor) == key
                 if tensor is not None and (key in self._indices or not is_same):
-                    touched.add(slot)
                     writes[slot] = [tensor.detach().clone(), *self._indices.get(key or 0, ())]
         self._indices.clear()
-        self._restore({slot.module for slot in touched})
-        changed = {k: v for k, v in writes.items() if not are_equal(v, [k.get()])}
-        return changed, touched
+        return writes
 
-    def restore_modules(self) -> bool:
-        """Says whether any tensor had been written."""
-        self._restore(self._snapshots)
-        return bool(self._originals)
-
-    def restore_gradients(self) -> bool:
-        """Says whether a backward pass had left any."""
-        found = any(parameter.grad is not None for parameter in self._gradients)
-        for parameter, gradient in self._gradients.items():
-            parameter.grad = gradient
-        return found
-
-    def _restore(self, modules: Iterable[nn.Module]) -> None:
-        for snapshot in map(self._snapshots.__getitem__, modules):
+    def _restore(self, snapshots: Iterable[_Snapshot]) -> None:
+        for snapshot in snapshots:
             for holder, contents in snapshot.holders:
                 holder.clear()
                 holder.update(contents)
@@ -145,15 +197,20 @@ class ModelState:
             for tensor, data, key in snapshot.tensors:
                 if not tensor.is_set_to(data):
                     tensor.data = data
-                if original := self._originals.get(key):
-                    storage, values = original
-                    if storage.nbytes() != values.nbytes():  # an observer grew it
-                        storage.resize_(values.nbytes())
-                    storage.copy_(values)
+                if key in self._originals:
+                    _overwrite(*self._originals[key])
+
+
+def _overwrite(storage: Any, values: Any) -> None:
+    if storage.nbytes() != values.nbytes():  # an observer grew it
+        storage.resize_(values.nbytes())
+    storage.copy_(values)
 
 
 def are_equal(a: list[Any], b: list[Any]) -> bool:
     return len(a) == len(b) and all(
-        y is not None and x.shape == y.shape and bool(((x == y) | ((x != x) & (y != y))).all())
+        y is not None
+        and (x.shape, x.device) == (y.shape, y.device)
+        and (x.equal(y) or bool(((x == y) | ((x != x) & (y != y))).all()))
         for x, y in zip(a, b, strict=True)
     )

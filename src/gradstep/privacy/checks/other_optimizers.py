@@ -30,5 +30,5 @@ def _first_shared(source: Any, optimizer: torch.optim.Optimizer) -> str | None:
     if source is None or getattr(optimizer, "privacy", None) is source.privacy:
         return None
     theirs = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    pairs = zip(source.roster.names, source.roster.parameters, strict=True)
+    pairs = zip(source.parameters.names, source.parameters.tensors, strict=True)
     return next((name for name, p in pairs if p.requires_grad and id(p) in theirs), None)

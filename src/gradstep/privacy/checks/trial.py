@@ -4,28 +4,29 @@ A trial is a generator of batches. Whoever iterates it computes their losses and
 which ends up in `TrialRun.observe`. So the same trial serves `minimize` and a user's own loop.
 """
 
+import copy
 import math
 import random
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gradstep.kernels.element import new_like, upcast
 from gradstep.privacy.checks import errors
 from gradstep.privacy.checks.comparison import HALF, SINGLE, Outcome, Reference
-from gradstep.privacy.checks.draws import forked_other_generators
+from gradstep.privacy.checks.draws import LEVELS, Draws, rewinding_own_generators
 from gradstep.privacy.checks.dry_run import DryRun, forked_generators
 from gradstep.privacy.checks.model_state import ModelState, Slot, Writes, are_equal
 from gradstep.privacy.lots import Sample, size_of
 from gradstep.privacy.per_example.batch_layout import BatchLayout
 from gradstep.privacy.per_example.clipping import Bound, Clipper
 from gradstep.privacy.per_example.graph import Edge, Graph
-from gradstep.step.suspension import suspension
+from gradstep.step.parameters import Parameters
 
 _random = random.SystemRandom()  # which leaves the user's generator alone
 
@@ -33,8 +34,11 @@ _random = random.SystemRandom()  # which leaves the user's generator alone
 class Player(Protocol):
     """One private optimizer, as a trial sees it."""
 
-    roots: list[nn.Module]
+    parameters: Parameters
     clipper: Clipper
+
+    @property
+    def may_upcast(self) -> bool: ...
 
     def note_graph(self, graph: Graph, batch_layout: BatchLayout, in_trial: bool) -> None: ...
 
@@ -69,7 +73,7 @@ class TrialRun:
                     gradient = upcast(gradient.to_dense()) / bound.scale
                     outcome.gradient[i] = gradient.add_(outcome.gradient.get(i, 0))
             return
-        batch_layout = player.clipper.survey(graph, player.roots)
+        batch_layout = player.clipper.survey(graph, player.parameters.roots)
         player.note_graph(graph, batch_layout, in_trial=True)
         outcome.shared.update(
             (graph.kinds[i], graph.shape(Edge(i, 0))) for i in batch_layout.suspects
@@ -97,51 +101,42 @@ Runs = Generator[Any, None, TrialRun]
 class Trial:
     """Use it as a context, which puts back the model and the random generators."""
 
-    def __init__(self, sample: Sample, indices: list[int], roots: list[nn.Module]) -> None:
-        self._sample, self._indices, self._roots = sample, indices, roots
-        self.harmless = set[Slot]()  # written, but with no data
-        self.players = set[Player]()  # those that took part
+    def __init__(
+        self, sample: Sample, indices: list[int], state: ModelState, players: Sequence[Player]
+    ) -> None:
+        self._sample, self._indices, self.state, self._players = sample, indices, state, players
+        self.changed, self.touched = set[Slot](), set[Slot]()  # by writes that hold no data
         self.saw_padding = False  # whether an example took less room alone than in the batch
-        self.level_matters = False
-        self.disturbed = False  # whether the runs were anything but ordinary
+        self.level_matters = self.draws_gates = False  # as in `Draws`
+        self._upcasts = all(player.may_upcast for player in players)
         self._tolerance = SINGLE
 
     def __enter__(self) -> "Trial":
         with ExitStack() as stack:
-            tensors = (parameter for root in self._roots for parameter in root.parameters())
+            tensors = (x for player in self._players for x in player.parameters.tensors)
             stack.enter_context(forked_generators(tensors))
-            self._examples = self._fetch(self._indices)
-            self.state = ModelState(self._roots)
-            self._own = set(self.state.modules)
-            suspension.intercepted = False
+            stack.enter_context(self.state.rewound())
+            stack.enter_context(self.state.without_gradients())
+            # A data set may augment at random, so examples are read once, with real draws.
+            self._examples = self._sample.fetcher.listed_examples(self._indices)
             self._undo = stack.pop_all()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        with self._undo:
-            written, has_gradients = self.state.restore_modules(), self.state.restore_gradients()
-        self.disturbed |= written or has_gradients or suspension.intercepted
+    def __exit__(self, *error: Any) -> None:
+        # A loop that is left in the middle of a trial has found no fault.
+        self._undo.__exit__(*((None,) * 3 if error[0] is GeneratorExit else error))
 
-    def returns_scalar(self, function: Callable[[Any], Any], level: float) -> bool:
-        """Tries `function` on pairs of copies, which collate whatever their lengths."""
-        runs = []
-        for example in self._examples[0], self._examples[-1]:
-            with self._running([example] * 2, level, None) as (run, batch), torch.enable_grad():
-                result = function(batch)
-            runs.append(run)
-        self._compare_writes(runs[0], runs[1:])
-        return not isinstance(result, Tensor) or result.dim() == 0
+    def writes_of_one_batch(self) -> Generator[Any, None, Writes]:
+        return (yield from self._run(self._examples, LEVELS[0], ())).writes
 
-    def check(self, level: float, due: set[Any]) -> Generator[Any, None, bool]:
-        """Raises if the contract is broken. Returns False if none of `due` called backward."""
-        count = len(self._examples)
+    def check(self, level: float) -> Generator[Any, None, None]:
+        """Raises if the contract is broken."""
         picks = self._pick()
         whole = yield from self._run(self._examples, level, picks)
-        if due.isdisjoint(self.players):
-            return False
-        if count == 1:
-            yield from self._check_single(whole, level)
-            return True
+        if not all((player, 0) in whole.outcomes for player in self._players):
+            raise errors.miscount(whole.rows, 0)
+        if whole.rows == 1:
+            return (yield from self._check_single(whole, level))
         references = yield from self._run_alone(whole, picks, picks, level)
         # One example that is not finite may have spoiled others, which only they alone can show.
         if any(map(_may_have_spread, whole.outcomes.values())) or not self._agree(
@@ -151,7 +146,6 @@ class Trial:
             yield from self._check_all(whole, picks, level)
         if any(outcome.shared for outcome in whole.outcomes.values()):
             yield from self._check_shared(level)
-        return True
 
     def _pick(self) -> list[int]:
         """The last example is the first to lose out in a queue, and the shortest is padded most."""
@@ -200,17 +194,20 @@ class Trial:
 
     def _check_single(self, first: TrialRun, level: float) -> Generator[Any, None, None]:
         """A single example has nothing to mix with, but it may still leave data behind."""
-        self.state.restore_modules()
-        again = yield from self._run(self._examples, level, ())
-        population = range(len(self._sample.fetcher.dataset))
-        for other in self._fetch(_random.sample(population, min(len(population), 3))):
-            self._compare_writes(first, [again, (yield from self._run([other], level, ()))])
-        after_others = yield from self._run(self._examples, level, ())
-        for key, outcome in first.outcomes.items():
-            losses = [_same_call(run, key).losses for run in (again, after_others)]
-            repeats, stays = (np.allclose(outcome.losses, x, 1e-4, 1e-6, True) for x in losses)
-            if repeats and not stays:
-                raise errors.dependence()
+        fetcher = self._sample.fetcher
+        population = range(len(fetcher.dataset))
+        others = fetcher.listed_examples(_random.sample(population, min(len(population), 3)))
+        for other in others:
+            self._compare_writes(first, [(yield from self._run([other], level, ()))])
+        if _have_same_losses(first, (yield from self._run(self._examples, level, ()))):
+            return
+        # The loss may only have drawn from a generator of the user's own.
+        with rewinding_own_generators():
+            first = yield from self._run(self._examples, level, ())
+            yield from self._run(others[:1], level, ())
+        with rewinding_own_generators():
+            if not _have_same_losses(first, (yield from self._run(self._examples, level, ()))):
+                raise errors.memory()
 
     def _check_shared(self, level: float) -> Generator[Any, None, None]:
         """Autograd shows tensors that reach several losses. Those made of examples' rows mix them.
@@ -232,7 +229,9 @@ class Trial:
         """
         for slot in set(whole.writes).union(*(run.writes for run in others)):
             first, *rest = (run.writes.get(slot, []) for run in (whole, *others))
-            reference = first if slot.module in self._own or not (first and rest[0]) else rest[0]
+            reference = (
+                first if slot.module in self.state.own or not (first and rest[0]) else rest[0]
+            )
             if not all(are_equal(reference, each) for each in rest):
                 raise errors.written(self.state.describe(slot))
 
@@ -240,15 +239,15 @@ class Trial:
         with self._running(examples, level, picks) as (run, batch):
             yield batch
         run.check_counts()
-        self.players.update(player for player, _ in run.outcomes)
         return run
 
     @contextmanager
     def _running(
         self, examples: list[Any], level: float, picks: Sequence[int] | None
     ) -> Iterator[tuple[TrialRun, Any]]:
-        run, dry_run = TrialRun(len(examples), picks), DryRun(self.state, level)
-        copies = list(map(_copy, examples))  # a collate function may change them in place
+        run, draws = TrialRun(len(examples), picks), Draws(level, len(examples), size_of(examples))
+        dry_run = DryRun(self.state, draws, self._upcasts)
+        copies = list(map(copy_example, examples))  # a collate function may change them in place
         self._sample.run = run
         try:
             with dry_run.running():
@@ -258,21 +257,15 @@ class Trial:
         finally:
             self._sample.run = None
         run.writes, touched = self.state.take_writes()
-        self.harmless |= touched
+        self.changed, self.touched = self.changed | run.writes.keys(), self.touched | touched
         self._tolerance = HALF if dry_run.saw_half_precision else self._tolerance
-        self.disturbed |= dry_run.draws.any_held
-        self.level_matters |= dry_run.draws.level_matters
+        self.level_matters |= draws.level_matters
+        self.draws_gates |= draws.has_gates
 
-    def _fetch(self, indices: list[int]) -> list[Any]:
-        """A data set may augment at random, so examples are read once, with real draws."""
-        with forked_other_generators():
-            examples = self._sample.fetcher.examples(indices)
-        if not isinstance(examples, list | tuple) or len(examples) != len(indices):
-            raise TypeError(
-                "the data set's __getitems__ must return a list of examples, so that each can be "
-                "collated alone. Stack them in collate_fn."
-            )
-        return list(examples)
+
+def _have_same_losses(a: TrialRun, b: TrialRun) -> bool:
+    pairs = ((outcome.losses, _same_call(b, key).losses) for key, outcome in a.outcomes.items())
+    return all(np.allclose(x, y, 1e-5, 1e-7, equal_nan=True) for x, y in pairs)
 
 
 def _same_call(run: TrialRun, key: Key) -> Outcome:
@@ -285,8 +278,18 @@ def _may_have_spread(outcome: Outcome) -> bool:
     return outcome.dropped > max(sum(not math.isfinite(x) for x in outcome.losses), 1)
 
 
-def _copy(example: Any) -> Any:
-    """`deepcopy` would copy the whole data set behind an example that is a view of it."""
-    return tree_map_only(
-        (Tensor, np.ndarray), lambda x: x.clone() if isinstance(x, Tensor) else x.copy(), example
-    )
+class _CopyingOnlyViews(TorchFunctionMode):
+    """`deepcopy` would copy the whole data set behind a tensor that is a view of it."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.__deepcopy__:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
+
+
+def copy_example(example: Any) -> Any:
+    with suppress(TypeError), _CopyingOnlyViews():  # such as an open file, which is shared
+        return copy.deepcopy(example)
+    return example

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from gradstep.compat.internals import has_saved, outputs_of, saved, saves_tensor
 from gradstep.privacy.per_example import routing
 from gradstep.privacy.per_example.graph import Edge, Graph
 from gradstep.privacy.per_example.probe import NOBODY, SEVERAL, probe, row_sizes, uneven_seeds
@@ -161,7 +162,7 @@ def _has_woken(known: BatchLayout, graph: Graph) -> bool:
     edges = [
         Edge(position, output)
         for position in (*known.silent, *known.unproven)
-        for output in range(len(graph.nodes[position]._input_metadata))
+        for output in range(len(outputs_of(graph.nodes[position])))
     ]
     gradients = graph.backward(uneven_seeds(graph), list(map(graph.gradient_edge, edges)))
     for (position, _), gradient in zip(edges, gradients, strict=True):
@@ -180,12 +181,10 @@ def _form(graph: Graph, roots: Sequence[nn.Module]) -> Hashable:
     for kind, node in zip(graph.kinds, graph.nodes, strict=True):
         if kind not in _settings_by_kind:
             # A setting that is a tensor has a raw twin.
-            found = (
-                x for x in _SETTINGS if hasattr(type(node), x) and not hasattr(node, f"_raw{x}")
-            )
+            found = (x for x in _SETTINGS if has_saved(node, x) and not saves_tensor(node, x))
             _settings_by_kind[kind] = tuple(found)
         if names := _settings_by_kind[kind]:
-            values = tuple(getattr(node, name) for name in names)
+            values = tuple(saved(node, name) for name in names)
             # Bounds along another dimension follow the length of a sequence, and cut no example.
             settings.append(
                 values[:1] if kind.startswith(("Slice", "Select")) and values[0] != 0 else values
@@ -194,8 +193,5 @@ def _form(graph: Graph, roots: Sequence[nn.Module]) -> Hashable:
     return (*graph.kinds,), (*graph.inputs,), (*graph.leaves.values(),), (*settings,), modes
 
 
-_SETTINGS = [
-    f"_saved_{name}"
-    for name in ("dim", "dims", "dim0", "dim1", "shifts", "start", "end", "index", "split_sizes")
-]
+_SETTINGS = "dim", "dims", "dim0", "dim1", "shifts", "start", "end", "index", "split_sizes"
 _settings_by_kind: dict[str, tuple[str, ...]] = {}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradstep.compat.internals import gradient_hooks_of, saved
 from gradstep.privacy.per_example import layers
 from gradstep.privacy.per_example.batch_layout import BatchLayout, Surveyor
 from gradstep.privacy.per_example.gradients import Dense, ExampleGradients, Summand, join, norms_of
@@ -79,7 +80,7 @@ class Clipper:
     ) -> Clipped:
         """`only` says which examples go into the sum."""
         hooked = {
-            i for i, p in graph.parameters.items() if p._backward_hooks or id(p) in self._hooked
+            i for i, p in graph.parameters.items() if gradient_hooks_of(p) or id(p) in self._hooked
         }
         with full_precision(graph.parameters.values()):
             return _clip(graph, _plan(graph, batch_layout, hooked), bound, retain_graph, only)
@@ -203,7 +204,7 @@ def _follow(
             steps.append(lambda term: term.transposed())
         elif kind == "EmbeddingBackward0":
             lookup = layers.lookup_of(node, graph.shape(source))
-            steps.append(partial(_look_up, lookup, node._saved_indices.flatten()))
+            steps.append(partial(_look_up, lookup, saved(node, "indices").flatten()))
             reshaped = False
         elif kind in RESHAPES:
             reshaped = True

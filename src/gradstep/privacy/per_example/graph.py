@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gradstep.compat.internals import outputs_of
+
 # Nodes that pass a tensor on with the same elements, in the same order or transposed.
 COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0"}
 RESHAPES = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "UnsqueezeBackward0"}
@@ -44,10 +46,10 @@ class Graph:
         return (node for i, node in enumerate(self.nodes) if i not in self.weights)
 
     def shape(self, edge: Edge) -> tuple[int, ...]:
-        return tuple(self.nodes[edge.position]._input_metadata[edge.output].shape)
+        return tuple(outputs_of(self.nodes[edge.position])[edge.output].shape)
 
     def is_real(self, edge: Edge) -> bool:
-        return not self.nodes[edge.position]._input_metadata[edge.output].dtype.is_complex
+        return not outputs_of(self.nodes[edge.position])[edge.output].dtype.is_complex
 
     def gradient_edge(self, edge: Edge) -> GradientEdge:
         return GradientEdge(self.nodes[edge.position], edge.output)

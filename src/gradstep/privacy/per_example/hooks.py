@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from gradstep.compat.internals import outputs_of, version_of
 from gradstep.privacy.per_example.batch_layout import BatchLayout
 from gradstep.privacy.per_example.graph import Edge, Graph
 
@@ -27,11 +28,11 @@ def _has_tensor_hook(graph: Graph, position: int) -> bool:
     """torch does not list these, so we send a gradient through and see if it comes back as is."""
     if position in graph.leaves:
         return False  # `clipping` reads a parameter's own hooks at every batch
-    for output, metadata in enumerate(graph.nodes[position]._input_metadata):
+    for output, metadata in enumerate(outputs_of(graph.nodes[position])):
         edge: Any = graph.gradient_edge(Edge(position, output))
         sent = torch.zeros(metadata.shape, dtype=metadata.dtype, device=metadata.device)
         (received,) = torch.autograd.grad([edge], [edge], [sent], retain_graph=True)
-        if received.data_ptr() != sent.data_ptr() or sent._version:
+        if received.data_ptr() != sent.data_ptr() or version_of(sent):
             return True
     return False
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradstep.compat.internals import has_saved, saved
 from gradstep.kernels.element import upcast
 from gradstep.privacy.per_example.convolution import Geometry, Patches
 from gradstep.privacy.per_example.gradients import ExampleGradients, Lookup, Outer
@@ -74,14 +75,14 @@ def layer_kind(*node_names: str) -> Callable[[Kind], Kind]:
 @layer_kind("MmBackward0", "AddmmBackward0")
 def linear(site: Site) -> Maker | None:
     """Also Hugging Face's Conv1D, attention's projections and the cells of recurrent layers."""
-    node, has_bias = site.node, hasattr(site.node, "_saved_beta")
-    if site.layout.dim != 0 or (has_bias and (node._saved_alpha, node._saved_beta) != (1, 1)):
+    node, has_bias = site.node, has_saved(site.node, "beta")
+    if site.layout.dim != 0 or (has_bias and (saved(node, "alpha"), saved(node, "beta")) != (1, 1)):
         return None
     if has_bias and site.index == 0:
         return site.summed if site.is_broadcast else None
     if site.index != 1 + has_bias:
         return None
-    x = (node._saved_mat1 if has_bias else node._saved_self).detach().to_dense()
+    x = (saved(node, "mat1") if has_bias else saved(node, "self")).detach().to_dense()
     return lambda g: Outer(site.rows(x, site.shape[0]), site.rows(g, site.shape[1]))
 
 
@@ -92,14 +93,16 @@ def convolution(site: Site) -> Maker | None:
         return None
     if site.index == 2:
         return lambda g: site.summed(g, site.shape + (1,) * sides)
-    settings = node._saved_stride, node._saved_padding, node._saved_dilation
+    settings = saved(node, "stride"), saved(node, "padding"), saved(node, "dilation")
     stride, padding, dilation = (tuple(x) * (sides // len(x)) for x in settings)
-    geometry = Geometry(stride, padding, dilation, node._saved_groups)
-    x = node._saved_input.detach()
-    if not node._saved_transposed:
+    geometry = Geometry(stride, padding, dilation, saved(node, "groups"))
+    x = saved(node, "input").detach()
+    if not saved(node, "transposed"):
         return lambda g: Patches(site.by_example(x), site.by_example(g), site.shape, geometry)
     # A transposed convolution is the backward pass of one that takes its output to its input.
-    if any(extra >= step for extra, step in zip(node._saved_output_padding, stride, strict=False)):
+    if any(
+        extra >= step for extra, step in zip(saved(node, "output_padding"), stride, strict=False)
+    ):
         return None
     return lambda g: Patches(site.by_example(g), site.by_example(x), site.shape, geometry)
 
@@ -109,16 +112,16 @@ def embedding(site: Site) -> Maker | None:
     if site.layout.dim >= len(site.output_shape) - 1:
         return None
     lookup = lookup_of(site.node, site.shape)
-    indices = site.by_example(site.node._saved_indices).flatten(1)
+    indices = site.by_example(saved(site.node, "indices")).flatten(1)
     return lambda g: lookup(indices, site.rows(g, site.shape[1]))
 
 
 def lookup_of(node: Any, shape: tuple[int, ...]) -> Callable[[Tensor, Tensor], Lookup]:
-    if node._saved_scale_grad_by_freq:
+    if saved(node, "scale_grad_by_freq"):
         raise RuntimeError(
             "the examples mix: scale_grad_by_freq counts tokens over the whole batch"
         )
-    padding = node._saved_padding_idx  # -1, for none, comes back unsigned
+    padding = saved(node, "padding_idx")  # -1, for none, comes back unsigned
 
     def lookup(indices: Tensor, values: Tensor) -> Lookup:
         if 0 <= padding < shape[0]:
@@ -134,10 +137,12 @@ def layer_norm(site: Site) -> Maker | None:
         return None
     if site.index == 2:
         return site.summed
-    node, x = site.node, site.node._saved_input.detach()
-    is_centred = hasattr(node, "_saved_result2")
+    node, x = site.node, saved(site.node, "input").detach()
+    is_centred = has_saved(node, "result2")
     mean, rstd = (
-        (node._saved_result1, node._saved_result2) if is_centred else (None, node._saved_result1)
+        (saved(node, "result1"), saved(node, "result2"))
+        if is_centred
+        else (None, saved(node, "result1"))
     )
     return lambda g: site.summed(_normalised(x, mean, rstd).mul_(g))
 
@@ -149,7 +154,7 @@ def group_norm(site: Site) -> Maker | None:
     node, channels = site.node, site.shape + (1,) * (len(site.output_shape) - 2)
     if site.index == 2:
         return lambda g: site.summed(g, channels)
-    x, mean, rstd = node._saved_input.detach(), node._saved_result1, node._saved_result2
+    x, mean, rstd = saved(node, "input").detach(), saved(node, "result1"), saved(node, "result2")
     return lambda g: site.summed(_normalised(x, mean, rstd).mul_(g), channels)
 
 
@@ -157,14 +162,14 @@ def group_norm(site: Site) -> Maker | None:
 def frozen_batch_norm(site: Site) -> Maker | None:
     """In eval mode, where it normalises by constants."""
     node = site.node
-    if node._saved_training or site.index == 0 or site.layout.dim != 0:
+    if saved(node, "training") or site.index == 0 or site.layout.dim != 0:
         return None
     channels = site.shape + (1,) * (len(site.output_shape) - 2)
     if site.index == 2:
         return lambda g: site.summed(g, channels)
-    x, mean = node._saved_input.detach(), upcast(node._saved_running_mean).view(channels)
-    eps = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
-    rstd = (upcast(node._saved_running_var) + eps).rsqrt().view(channels)
+    x, mean = saved(node, "input").detach(), upcast(saved(node, "running_mean")).view(channels)
+    eps = saved(node, "eps") if has_saved(node, "eps") else saved(node, "epsilon")
+    rstd = (upcast(saved(node, "running_var")) + eps).rsqrt().view(channels)
     return lambda g: site.summed((x - mean).mul_(rstd).mul_(g), channels)
 
 
@@ -177,7 +182,7 @@ def _normalised(x: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
 def shift(site: Site) -> Maker | None:
     """Biases, tables of positions, class tokens, and a regulariser added to every loss."""
     sign = -1 if type(site.node).__name__ == "SubBackward0" else 1
-    gain = sign * site.node._saved_alpha if site.index == 1 else 1
+    gain = sign * saved(site.node, "alpha") if site.index == 1 else 1
     if not site.is_broadcast:
         return None
     return site.summed if gain == 1 else lambda g: gain * site.summed(g)
@@ -188,14 +193,14 @@ def gain(site: Site) -> Maker | None:
     """RMS norm wherever it is not fused, layer scales and gates."""
     if not site.is_broadcast:
         return None
-    other = (site.node._saved_self if site.index == 1 else site.node._saved_other).detach()
+    other = (saved(site.node, "self") if site.index == 1 else saved(site.node, "other")).detach()
     return lambda g: site.summed(upcast(g) * other)
 
 
 @layer_kind("RepeatBackward0")
 def repeat(site: Site) -> Maker | None:
     """Instance norm's weights, and class tokens."""
-    first, *others = site.node._saved_repeats
+    first, *others = saved(site.node, "repeats")
     whole_copies = site.layout.inner % (site.output_shape[0] // first) == 0
     if site.layout.dim != 0 or set(others) - {1} or not whole_copies:
         return None

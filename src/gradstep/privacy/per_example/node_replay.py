@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from gradstep.compat.internals import outputs_of, saved_records
 from gradstep.kernels.element import upcast
 from gradstep.privacy.per_example.graph import Edge, Graph
 from gradstep.privacy.per_example.row_layout import Layout
-from gradstep.privacy.per_example.stand_ins import saved_records
 
 _ROOM = 2**24  # elements, for the example gradients of all uses together
 
@@ -48,7 +48,7 @@ def _is_simple(graph: Graph, place: Place, weight: Edge, layouts: Mapping[int, L
     return (
         position in layouts
         and not isinstance(node, BackwardCFunction)
-        and len(node._input_metadata) == 1
+        and len(outputs_of(node)) == 1
         and graph.is_real(Edge(position, 0))
         and graph.is_real(weight)
         # Under checkpointing, each call would compute its whole block again.

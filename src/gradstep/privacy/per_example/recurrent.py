@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradstep.compat.optimizer_hooks import untraced
+from gradstep.compat.compile import untraced
 
+_mkldnn: Any = torch.backends.mkldnn
 _earlier: list[bool] = []
 
 
@@ -21,12 +22,12 @@ def unfuse(root: nn.Module, owner: object) -> None:
 
 @untraced
 def _enter(module: nn.Module, args: Any) -> None:
-    _earlier.append(torch._C._get_mkldnn_enabled())
+    _earlier.append(_mkldnn.enabled)
     if torch.is_grad_enabled():
-        torch._C._set_mkldnn_enabled(False)
+        _mkldnn.enabled = False
 
 
 @untraced
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if _earlier:
-        torch._C._set_mkldnn_enabled(_earlier.pop())
+        _mkldnn.enabled = _earlier.pop()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, arange
 
+from gradstep.compat.internals import saved
 from gradstep.privacy.per_example.graph import COPIES, RESHAPES, Edge, Graph
 from gradstep.privacy.per_example.probe import NOBODY, SEVERAL
 from gradstep.privacy.per_example.row_layout import Layout, fitting, tells_apart
@@ -33,8 +34,8 @@ def goes_by_index(graph: Graph, position: int) -> bool:
         return source[0] is None or source[0].position not in graph.weights
     if kind == "GatherBackward0":  # picking each example's label
         rank = len(graph.shape(Edge(position, 0)))
-        return rank < 2 or node._saved_dim not in (rank - 1, 2**64 - 1)
-    first = node._saved_indices[0] if kind == "IndexBackward0" else None
+        return rank < 2 or saved(node, "dim") not in (rank - 1, 2**64 - 1)
+    first = saved(node, "indices")[0] if kind == "IndexBackward0" else None
     if first is not None and first.dim() == 1 and first.element_size() > 1:
         # x[arange(batch), last] picks within each example.
         return not first.equal(arange(len(first), device=first.device, dtype=first.dtype))

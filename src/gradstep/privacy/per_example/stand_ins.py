@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradstep.compat.internals import is_zero_tensor, saved_records
 from gradstep.kernels.checks import span
 from gradstep.privacy.per_example.graph import Graph
 
@@ -60,15 +61,6 @@ def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
     for name, record in saved_records(node):
         x = record.data
         is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
-        if is_plain and x.is_floating_point() and x.numel() and not x._is_zerotensor():
+        if is_plain and x.is_floating_point() and x.numel() and not is_zero_tensor(x):
             is_python_number = x.dtype is torch.float64 and not (x.dim() or x.requires_grad)
             yield from [] if is_python_number else [(name, x)]
-
-
-def saved_records(node: Any) -> Iterator[tuple[str, Any]]:
-    """As they are stored, so that no hook of checkpointing or offloading runs."""
-    for name in dir(node):
-        if name.startswith("_raw_saved_"):
-            raw = getattr(node, name)
-            for record in filter(None, raw if isinstance(raw, tuple) else [raw]):
-                yield name.removeprefix("_raw_saved_"), record

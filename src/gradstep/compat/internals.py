@@ -1,0 +1,141 @@
+"""torch's private names, which have no public equal. No other folder spells one out.
+
+Each is looked up once. One that a new torch has dropped does not break the import: it gives way to
+a slower equal, or raises when it is used.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def find(path: str, otherwise: Any = None) -> Any:
+    try:
+        return resolve_name(f"torch{path}")
+    except (AttributeError, ImportError):
+        return _missing(f"torch{path.replace(':', '.')}") if otherwise is None else otherwise
+
+
+def _missing(name: str) -> type:
+    """A class, so that it can also stand in for a base class."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(f"gradstep needs {name}, which torch {torch.__version__} does not have")
+
+    return type("Missing", (), {"__new__": refuse})
+
+
+# Tensors
+
+foreach_add_, foreach_copy_ = find(":_foreach_add_"), find(":_foreach_copy_")
+foreach_mul_, foreach_zero_ = find(":_foreach_mul_"), find(":_foreach_zero_")
+flatten_tensors = find("._utils:_flatten_dense_tensors")
+tree_map_only = find(".utils._pytree:tree_map_only")
+# The address of a C function that takes a tensor's PyObject to its `data_ptr`, or 0.
+DATA_PTR = find("._C._dynamo.guards:_torchinductor_pyobject_tensor_data_ptr", 0)
+
+version_of = attrgetter("_version")
+gradient_hooks_of = attrgetter("_backward_hooks")
+accumulate_hooks_of = attrgetter("_post_accumulate_grad_hooks")
+make_wrapper_subclass = find(":Tensor._make_wrapper_subclass")
+
+
+class _SlowTensorGuards:
+    def __init__(self, *tensors: Tensor, **sizes_and_strides: Any) -> None:
+        self._expected = list(map(self._describe, tensors))
+
+    def check(self, *tensors: Tensor) -> bool:
+        return list(map(self._describe, tensors)) == self._expected
+
+    @staticmethod
+    def _describe(x: Tensor) -> object:
+        strides = x.stride() if x.layout is torch.strided else None
+        return type(x), x.dtype, x.device, x.shape, strides, x.is_neg(), is_zero_tensor(x)
+
+
+TensorGuards = find("._C._dynamo.guards:TensorGuards", _SlowTensorGuards)
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Autograd's zeros that have no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def is_wrapper_subclass(tensor: Any) -> bool:
+    """Whether its class handles torch's operations itself, and may have no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def share_hooks(original: Tensor, copy: Tensor) -> None:
+    """The copy runs the original's gradient hooks, those that are added later too."""
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if (hooks := getattr(original, name)) is not None and getattr(copy, name) is not hooks:
+            setattr(copy, name, hooks)
+
+
+# Modules
+
+parameters_of: Callable[[nn.Module], Any] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], Any] = attrgetter("_buffers")
+children_of: Callable[[nn.Module], Any] = attrgetter("_modules")
+unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
+NormBase = find(".nn.modules.batchnorm:_NormBase")
+
+# Autograd's graph
+
+outputs_of: Callable[[Any], Sequence[Any]] = attrgetter("_input_metadata")  # shapes and dtypes
+function_of = attrgetter("_forward_cls")  # of a custom function's node
+
+
+def node_class(name: str) -> Any:
+    return find(f":_C._functions.{name}")
+
+
+def saved(node: Any, name: str) -> Any:
+    """What a node has kept for its backward pass."""
+    return getattr(node, f"_saved_{name}")
+
+
+def has_saved(node: Any, name: str) -> bool:
+    return hasattr(type(node), f"_saved_{name}")
+
+
+def saves_tensor(node: Any, name: str) -> bool:
+    return hasattr(node, f"_raw_saved_{name}")
+
+
+def saved_records(node: Any) -> list[tuple[str, Any]]:
+    """As they are stored, so that no hook of checkpointing or offloading runs."""
+    found = []
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            raw = getattr(node, name)
+            records = filter(None, raw if isinstance(raw, tuple) else [raw])
+            found += [(name.removeprefix("_raw_saved_"), record) for record in records]
+    return found
+
+
+# Dispatch
+
+TorchDispatchMode = find(".utils._python_dispatch:TorchDispatchMode")
+
+
+def schema_arguments(operation: Any) -> Sequence[Any]:
+    """An operator of higher order has none."""
+    return operation._schema.arguments if hasattr(operation, "_schema") else ()
+
+
+class DispatchMode(TorchDispatchMode):  # type: ignore[misc,valid-type]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import its compiler, which takes seconds

@@ -1,0 +1,95 @@
+"""State specs: each describes one tensor of a parameter's state, and alone handles its memory.
+
+`weight` is always the part of the parameter that this process updates.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradstep.compat import dtensor
+from gradstep.kernels import checks
+from gradstep.kernels.element import HALF, new_like, working_dtype
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A tensor with the weight's shape and strides, in float32 or wider."""
+
+    name: str
+    start: float = 0.0
+
+    def applies_to(self, weight: Tensor) -> bool:
+        return True
+
+    def allocate(self, weight: Tensor, master: Tensor | None) -> Tensor:
+        """`master` is the weight's master in any optimizer, if it has one."""
+        return new_like(weight).fill_(self.start)
+
+    def fits(self, tensor: Any, weight: Tensor) -> bool:
+        """Whether the kernels can walk it beside its weight."""
+        if not isinstance(tensor, Tensor) or tensor.shape != weight.shape:
+            return False
+        tensor, weight = dtensor.local(tensor), dtensor.local(weight)
+        dtype = working_dtype(weight.dtype)
+        if checks.is_addressable(weight):
+            return checks.lines_up(tensor, weight, dtype)
+        is_alike = (tensor.dtype, tensor.device) == (dtype, weight.device)
+        return is_alike and not checks.lost_storage(tensor)
+
+    def conform(self, tensor: Any, weight: Tensor, name: str) -> Tensor:
+        """A copy for a parameter that has moved to another device, dtype or memory format."""
+        if not isinstance(tensor, Tensor) or checks.lost_storage(dtensor.local(tensor)):
+            raise RuntimeError(f"the {self.name} of {name} is no longer a tensor with storage")
+        if tensor.shape != weight.shape:
+            raise RuntimeError(
+                f"{name} has shape {tuple(weight.shape)}, but its {self.name} has shape "
+                f"{tuple(tensor.shape)}. After a change of shape, build a new optimizer or "
+                "delete the parameter's entry in opt.state."
+            )
+        return new_like(weight).copy_(tensor)
+
+    def check_saved(self, value: Any, parameter: Tensor, name: str, may_be_half: bool) -> Tensor:
+        """A checkpoint's tensor for the whole parameter, made dense."""
+        label = f"the saved {self.name} of {name}"
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            raise ValueError(f"{label} is damaged: it is no floating-point tensor")
+        if value.shape != parameter.shape:
+            raise ValueError(f"{label} has shape {(*value.shape,)}, not {(*parameter.shape,)}")
+        if value.dtype in HALF and not may_be_half:
+            raise ValueError(f"{label} was cast to the dtype {value.dtype}, and lost its digits")
+        local = dtensor.local(value := value.to_dense())
+        # The sum is much the quicker test, but infinities of both signs fail it too.
+        if self is not GRADIENT and math.isnan(local.sum()) and local.isnan().any():
+            raise ValueError(f"{label} is damaged: it holds a NaN")
+        return value  # type: ignore[no-any-return]
+
+
+class _Average(StateSpec):
+    def allocate(self, weight: Tensor, master: Tensor | None) -> Tensor:
+        """As in the kernels, a master counts where it still rounds to its weight."""
+        copy = new_like(weight).copy_(weight)
+        if master is not None and self.fits(master, weight):
+            copy.copy_(torch.where(master.to(weight.dtype) == weight, master, copy))
+        return copy
+
+
+class _Master(StateSpec):
+    def applies_to(self, weight: Tensor) -> bool:
+        return weight.dtype in HALF
+
+    def allocate(self, weight: Tensor, master: Tensor | None) -> Tensor:
+        """Optimizers that share a weight share its master."""
+        return new_like(weight).copy_(weight) if master is None else master
+
+
+MASTER, AVERAGE = _Master("master"), _Average("average")
+GRADIENT = StateSpec("gradient")  # in a checkpoint from between backward and step
+
+
+def specs_by_name(rule_states: tuple[str, ...]) -> dict[str, StateSpec]:
+    """All that a parameter may have under a rule, in the order of the kernels' columns."""
+    return {spec.name: spec for spec in (MASTER, AVERAGE, *map(StateSpec, rule_states))}

@@ -1,0 +1,245 @@
+"""The gradients between a first `backward` and the step, and what `.grad` shows of them.
+
+`.grad` shows the true, averaged gradient, so that clipping, logging and `zero_grad` work as they do
+in torch. After a single unscaled pass, that is autograd's own tensor. Otherwise it would cost a
+pass over memory, so `.grad` holds a placeholder, and the first use of any placeholder pays for it.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradstep.compat import dtensor
+from gradstep.compat.internals import foreach_mul_, make_wrapper_subclass, tree_map_only, version_of
+from gradstep.step.backward import any_tensor, grad_of, restore_grads, set_grads
+from gradstep.step.gradients import Gradients
+from gradstep.step.identity import same_objects
+from gradstep.step.parameters import Parameters
+from gradstep.step.players import Registry
+
+_CONTENDED = "two optimizers have each accumulated a gradient for it"
+_UNCOUNTED = "no backward call has counted its examples yet"
+
+
+class Placeholder(Tensor):
+    """Stands in `.grad`, and turns into the true gradient when anything is done with it."""
+
+    window: "weakref.ref[Window]"
+    row: int
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(Placeholder, _resolve, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return cls.__torch_function__(function, types, args, kwargs)
+
+
+class Window:
+    """`refusal` says why `.grad` can never show these gradients, if that is so."""
+
+    def __init__(self, parameters: Parameters, refusal: str | None = None) -> None:
+        self.parameters, self._refusal = parameters, refusal
+        self.gradients: Gradients | None = None
+        self.shown: list[Tensor | None] = []  # what we put in each `.grad`. Empty while hidden.
+        self._is_real = False  # whether those are the gradients themselves
+        self._versions = 0  # their sum, when they were shown
+        self._foreign: set[int] = set()  # where `.grad` is another optimizer's
+        self._placeholders: list[Placeholder] = []
+
+    def rivals(self) -> list["Window"]:
+        """The other optimizers' open windows on any of our parameters."""
+        if len(open_windows.members) <= (id(self) in open_windows.members):
+            return []
+        return [window for window in windows_on(self.parameters) if window is not self]
+
+    @contextmanager
+    def vacated(self, show: bool, others: list["Window"] | None = None) -> Iterator[None]:
+        """Inside, neither this window nor its rivals, or `others`, have anything in `.grad`."""
+        others = self.rivals() if others is None else [w for w in others if w is not self]
+        windows = [window for window in (self, *others) if window.shown]
+        was_edited = self.was_edited()
+        for window in windows:
+            window.read()
+        for window in windows:
+            window.hide()
+        # `zero_grad(set_to_none=False)` starts afresh, too.
+        if was_edited and self.gradients and _are_zero(self.gradients.tensors):
+            self.gradients = None
+        try:
+            yield
+        finally:
+            if (show or self in windows) and self.gradients is not None:
+                open_windows.add(self)
+                self.show()
+            else:
+                open_windows.discard(self)
+            for window in windows:
+                if window is not self:
+                    window.show()
+
+    def clear(self) -> None:
+        if self.rivals():
+            with self.vacated(show=False):
+                self.gradients = None
+        elif self.shown:
+            self.hide()
+        self.gradients = None
+        open_windows.members.pop(id(self), None)
+
+    def was_edited(self) -> bool:
+        return self._is_real and _sum_of_versions(self.shown) != self._versions
+
+    def read(self) -> Gradients | None:
+        """Takes in what the user has done to `.grad`."""
+        gradients = self.gradients
+        if gradients is None or not self.shown:
+            return gradients
+        now = list(map(grad_of, gradients.parameters))
+        for i in self._foreign:
+            now[i] = None
+        if same_objects(now, self.shown):
+            return gradients
+        if not self._is_real and any(type(x) not in (Placeholder, type(None)) for x in now):
+            self.reveal()  # a gradient that the user has put there is a true one
+            return self.read()
+        had_any = any_tensor(gradients.tensors)
+        for i, grad in enumerate(now):
+            if i not in self._foreign and (self._is_real or grad is None):
+                gradients.tensors[i] = grad
+        self.shown = now
+        if had_any and not any_tensor(gradients.tensors):
+            self.gradients, self.shown, self._is_real = None, [], False
+            open_windows.discard(self)
+        return self.gradients
+
+    @torch.no_grad()
+    def reveal(self) -> None:
+        """Puts the true gradients in the place of the placeholders."""
+        gradients = self.gradients
+        if gradients is None or not self.shown:
+            raise RuntimeError("this .grad was cleared by a step: clone it to keep it")
+        if self._is_real:
+            return
+        if reason := self._obstacle(gradients):
+            raise RuntimeError(
+                f"a .grad cannot be used between this opt.backward and its step, because {reason}. "
+                "To clip, pass clip_norm= to the optimizer. To log, read opt.report after the "
+                "step. To differentiate another loss, use opt.backward."
+            )
+        now = list(map(grad_of, gradients.parameters))
+        gradients.own()
+        if tensors := [tensor for tensor in gradients.tensors if tensor is not None]:
+            foreach_mul_(tensors, gradients.unscale())
+        gradients.unit = gradients.examples
+        gradients.give_up_buffers()
+        for i, (parameter, grad) in enumerate(zip(gradients.parameters, now, strict=True)):
+            if isinstance(grad, Placeholder):
+                gradients.tensors[i] = _assign(parameter, gradients.tensors[i])
+        self._mark_real(gradients)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copied parameters have no `.grad`, so a copy's gradients are hidden."""
+        return vars(Window(self.parameters, self._refusal)) | {"gradients": self.read()}
+
+    def _obstacle(self, gradients: Gradients) -> str | None:
+        if self._refusal or self.rivals():
+            return self._refusal or _CONTENDED
+        return None if gradients.examples else _UNCOUNTED
+
+    def show(self) -> None:
+        if (gradients := self.gradients) is None:
+            return
+        gradients.align(parameters := self.parameters.tensors)
+        self._foreign = set()
+        if any_tensor(now := list(map(grad_of, parameters))):
+            self._foreign = {
+                i for i, x in enumerate(now) if type(x) not in (Placeholder, type(None))
+            }
+        if gradients.unit == gradients.examples and not (
+            gradients.owned or self._obstacle(gradients)
+        ):
+            for i, (parameter, tensor) in enumerate(
+                zip(parameters, gradients.tensors, strict=True)
+            ):
+                if tensor is not None and i not in self._foreign:
+                    gradients.tensors[i] = _assign(parameter, tensor)
+            return self._mark_real(gradients)
+        wanted = [t is not None and i not in self._foreign for i, t in enumerate(gradients.tensors)]
+        try:
+            self._place(wanted)
+        except (RuntimeError, ValueError):  # parameters were added, moved or cast
+            self._placeholders = list(map(self._new_placeholder, range(len(parameters))))
+            self._place(wanted)
+
+    def _place(self, wanted: list[bool]) -> None:
+        pairs = zip(self._placeholders, wanted, strict=True)
+        self.shown = [placeholder if here else None for placeholder, here in pairs]
+        set_grads(compress(self.parameters.tensors, wanted), compress(self.shown, wanted))
+
+    def _new_placeholder(self, index: int) -> Any:
+        like = self.parameters.tensors[index]
+        if torch.nn.parameter.is_lazy(like) or not like.requires_grad:
+            return None
+        dtype = like.grad_dtype or like.dtype
+        placeholder = make_wrapper_subclass(
+            Placeholder, like.shape, dtype=dtype, device=like.device
+        )
+        placeholder.window, placeholder.row = weakref.ref(self), index
+        return placeholder
+
+    def _mark_real(self, gradients: Gradients) -> None:
+        self.shown = list(gradients.tensors)
+        for i in self._foreign:
+            self.shown[i] = None
+        gradients.borrowed, gradients.owned = True, False
+        self._is_real, self._versions = True, _sum_of_versions(self.shown)
+
+    def hide(self) -> None:
+        if self.shown and self.gradients is not None:
+            parameters = self.gradients.parameters
+            if self._foreign:
+                parameters = [p for i, p in enumerate(parameters) if i not in self._foreign]
+            set_grads(parameters)
+        self.shown, self._is_real = [], False
+
+
+open_windows = Registry[Window]()
+
+
+def windows_on(parameters: Parameters) -> list[Window]:
+    if not open_windows.members:
+        return []
+    return [w for w in open_windows.others() if not parameters.ids.isdisjoint(w.parameters.ids)]
+
+
+def _resolve(placeholder: Placeholder) -> Tensor | None:
+    window = placeholder.window() or Window(Parameters())
+    window.reveal()
+    return window.shown[placeholder.row]
+
+
+def _assign(parameter: Tensor, gradient: Any) -> Any:
+    """Returns the new `.grad`."""
+    gradient = gradient.to(parameter.dtype) if dtensor.is_sharded(parameter) else gradient
+    restore_grads([parameter], [gradient])
+    return gradient
+
+
+def _sum_of_versions(tensors: list[Tensor | None]) -> int:
+    return sum([version_of(tensor) for tensor in tensors if tensor is not None])
+
+
+def _are_zero(tensors: list[Tensor | None]) -> bool:
+    return not any(dtensor.local(x).to_dense().any() for x in tensors if x is not None)
