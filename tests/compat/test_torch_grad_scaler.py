@@ -55,10 +55,11 @@ def test_a_loss_scale_of_our_own_is_refused_beside_a_grad_scaler():
         scaled_run(lambda p: gs.SGD(p, 0.1, loss_scale=128))
 
 
-def test_a_grad_scaler_refuses_kept_gradients():
-    model = make_model()
-    optimizer, scaler = gs.SGD(model, 0.1), torch.amp.GradScaler("cpu")
-    optimizer.backward(scaler.scale(loss_of(model, 0)))
-    with pytest.raises(AssertionError, match="No inf checks"):
-        scaler.step(optimizer)
-    assert optimizer.updates == 0
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_grad_scaler_unscales_what_backward_has_accumulated(dtype):
+    w = torch.nn.Parameter(torch.zeros(1, dtype=dtype))
+    optimizer, scaler = gs.SGD([w], 1, loss_scale=None), torch.amp.GradScaler("cpu", 64)
+    for factor in 1, 3:
+        optimizer.backward(scaler.scale(factor * w.float().sum()), weight=1)
+    scaler.step(optimizer)
+    assert w.item() == -2

@@ -3,6 +3,7 @@
 import copy
 import os
 import traceback
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import neighbour_dcp as dcp
@@ -202,55 +203,108 @@ def ddp_accumulates_under_no_sync(_):
     assert_close(weights(model), weights(plain))
 
 
-def assert_refused(model, optimizer, match, error=RuntimeError):
-    loss = loss_of(model, 0, mine())
-    for call in optimizer.backward, optimizer.minimize:
-        with pytest.raises(error, match=match):
-            call(loss)
-    assert optimizer.updates == 0
+GIVEN = dict(module=lambda m: m, parameters=lambda m: list(m.parameters()))
+WRAPPED = dict(
+    ddp=DDP,
+    bucket_views=partial(DDP, gradient_as_bucket_view=True),
+    a_copy=lambda model: copy.deepcopy(DDP(model)),
+    fsdp=fsdp,
+    hybrid=partial(hybrid, shape=(2, 1)),
+)
 
 
-GIVEN = dict(module=(lambda m: m,), parameters=(lambda m: list(m.parameters()),))
+@check(**{f"{a} {b}": (WRAPPED[a], GIVEN[b]) for a in WRAPPED for b in GIVEN})
+def minimize_equals_torch(_, wrap, given):
+    """Case 60."""
+    model, plain = wrap(make_model()), make_model()
+    train(model, gs.AdamW(given(model), lr=0.05, loss_scale=8), range(3), by_minimize, mine())
+    train(plain, torch.optim.AdamW(plain.parameters(), lr=0.05), range(3))
+    assert_close(weights(model), weights(plain))
 
 
-@check(**GIVEN, inner=(lambda m: m.module,), part=(lambda m: m.module[2],))
-def backward_is_refused_under_ddp(_, given):
-    model = DDP(make_model())
-    assert_refused(model, gs.AdamW(given(model)), "DDP")
+@contextmanager
+def no_sync(model):
+    with getattr(model, "no_sync", nullcontext)():
+        getattr(model, "set_requires_gradient_sync", bool)(False)
+        yield
+        getattr(model, "set_requires_gradient_sync", bool)(True)
 
 
-@check(**GIVEN)
-def backward_is_refused_once_ddp_wraps_a_model_in_training(_, given):
-    model = make_model()
-    optimizer = gs.AdamW(given(model))
-    optimizer.backward(loss_of(model, 0))
-    assert_refused(DDP(model), optimizer, "DDP")
+@check(
+    **{
+        f"{name} {scale} {syncs}": (WRAPPED[name], scale, syncs)
+        for name in ("ddp", "bucket_views", "fsdp")
+        for scale in (None, 8)
+        for syncs in (False, True)
+    }
+)
+def uneven_micro_batches_and_torchs_clip_give_the_whole_batchs_step(_, wrap, scale, syncs):
+    model, plain = wrap(make_model()), make_model()
+    ours, theirs = gs.SGD(model, 0.5, loss_scale=scale), torch.optim.SGD(plain.parameters(), 0.5)
+    start, middle, stop = (0, 1, 3) if dist.get_rank() else (3, 7, 8)
+    for step in range(3):
+        with nullcontext() if syncs else no_sync(model):
+            ours.backward(loss_of(model, step, slice(start, middle)), middle - start)
+        ours.backward(loss_of(model, step, slice(middle, stop)), stop - middle)
+        loss_of(plain, step).backward()
+        for each, optimizer in (model, ours), (plain, theirs):
+            if step:
+                torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+            optimizer.step()
+        theirs.zero_grad()
+    assert_close(weights(model), weights(plain))
+
+
+@check(**WRAPPERS)
+def players_in_one_wrapper_keep_their_own_gradients(_, wrap):
+    def run(model, rows):
+        players = [gs.SGD(gs.select(model, name), lr=0.1) for name in "02"]
+        for step in range(3):
+            for offset, player in enumerate(players):
+                player.backward(loss_of(model, step + offset, rows))
+            for player in players:
+                player.step()
+        return weights(model)
+
+    assert_close(run(wrap(make_model()), mine()), run(make_model(), slice(None)))
 
 
 @check()
-def backward_is_refused_under_a_copy_of_ddp(_):
-    model = copy.deepcopy(DDP(make_model()))
-    assert_refused(model, gs.AdamW(model.parameters()), "DDP")
+def ddp_may_wrap_a_model_in_training_and_a_weight_may_be_swapped(_):
+    """Case 67."""
+    model, plain = make_model(), make_model()
+    optimizer = gs.AdamW(model, lr=0.05)
+    train(model, optimizer, [0], by_minimize)
+    torch.utils.swap_tensors(model[0].bias, torch.nn.Parameter(model[0].bias.detach().clone()))
+    train(DDP(model), optimizer, [1, 2], by_minimize, mine())
+    train(plain, torch.optim.AdamW(plain.parameters(), lr=0.05), range(3))
+    assert_close(weights(model), weights(plain))
 
 
-@check(**GIVEN, part=(lambda m: m[2],))
-def backward_is_refused_under_fsdp(_, given):
-    model = fsdp(make_model())
-    assert_refused(model, gs.AdamW(given(model)), "FSDP")
+@check(**WRAPPERS)
+def a_gradient_that_stayed_unreduced_is_refused(_, wrap):
+    optimizer = gs.AdamW(model := wrap(make_model()))
+    with no_sync(model), pytest.raises(RuntimeError, match="not reduced"):
+        optimizer.minimize(loss_of(model, 0, mine()))
+    if wrap is DDP:
+        optimizer.backward(loss := loss_of(model, 0, mine()), retain_graph=True)
+        with pytest.raises(RuntimeError, match="unreduced"):
+            optimizer.backward(loss, count=False)
 
 
-@check(**GIVEN)
-def backward_is_refused_by_an_optimizer_older_than_fsdp(_, given):
-    model = make_model()
-    optimizer = gs.AdamW(given(model))
-    assert_refused(fsdp(model), optimizer, "replaced|reaches none", (RuntimeError, ValueError))
+@check(**{name: (given,) for name, given in GIVEN.items()})
+def an_optimizer_older_than_fsdp_is_refused(_, given):
+    optimizer = gs.AdamW(given(model := make_model()))
+    with pytest.raises(RuntimeError, match="replaced"):
+        optimizer.minimize(loss_of(fsdp(model), 0, mine()))
 
 
 @check()
-def backward_is_refused_for_the_weights_that_fsdp_gathered(_):
+def the_weights_that_fsdp_gathered_are_refused(_):
     model = fsdp(make_model())
     model(batch(0)[0])
-    assert_refused(model, gs.AdamW(model[2].parameters()), "FSDP")
+    with pytest.raises(RuntimeError, match="FSDP"):
+        gs.AdamW(model[2].parameters()).minimize(loss_of(model, 0, mine()))
 
 
 @check()
@@ -326,7 +380,7 @@ def one_rank_run(steps=3, seed=0):
 
 
 @check()
-def accelerate_reduces_and_backward_is_refused_under_it(_):
+def accelerate_reduces(_):
     from accelerate import Accelerator
 
     rank = str(dist.get_rank())
@@ -338,7 +392,6 @@ def accelerate_reduces_and_backward_is_refused_under_it(_):
     train(model, optimizer, range(3), rows=mine())
     train(plain, torch.optim.AdamW(plain.parameters(), lr=0.05), range(3))
     assert_close(weights(model), weights(plain))
-    assert_refused(model, gs.AdamW(model), "DDP")
 
 
 @pytest.fixture(scope="module")

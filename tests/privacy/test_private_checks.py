@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -388,6 +389,8 @@ WRITERS = {
 def test_a_forward_pass_that_writes_data_is_refused(name, form):
     """Case 44."""
     model = WRITERS[name]()
+    if (name, form) == ("batch norm", "scalar"):  # one example needs several values a channel
+        model = nn.Sequential(nn.Unflatten(1, (1, 4)), nn.BatchNorm1d(1), nn.Flatten(), mlp())
     losses_of = (lambda m, x: squares(m, x).mean()) if form == "scalar" else squares
     assert_refused(model, losses_of, DATA, form.replace("scalar", "minimize"), match="writes data")
     assert not hasattr(model, "is_initialised")
@@ -585,3 +588,157 @@ def test_tf32_does_not_break_the_bound():
         found = private_sum(model, losses_of, x, torch.tensor([1.0, 0, 0]), clip=0.5)
     assert norm(found) == pytest.approx(0.5, rel=0.01)
     assert torch.backends.cudnn.allow_tf32
+
+
+# State and draws that are harder to see
+
+
+@pytest.mark.parametrize("form", [*FORMS, "scalar"])
+def test_a_running_baseline_is_refused_when_examples_run_alone(form):
+    baseline = [0.0]
+
+    def losses_of(model, x):
+        baseline[0] = 0.9 * baseline[0] + 0.1 * float(x[0, 0])
+        losses = model(x)[:, 0] * (x[:, 0] - baseline[0])
+        return losses.sum() if form == "scalar" else losses
+
+    form = form.replace("scalar", "minimize")
+    assert_refused(mlp(), losses_of, DATA, form, batch_size=1, match="examples before it")
+
+
+@either_form
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_calibrated_maximum_takes_in_no_record(form, through_data, no_random_trials):
+    def forward(model, x):
+        (model.queue.data if through_data else model.queue).clamp_(min=x.max())
+        return model.net(x)
+
+    opt, data = Recorder(model := with_queue(forward), 40, 1), DATA.clone()
+    model.queue.fill_(50)
+    for _ in range(3):
+        step(model, squares, data, form, opt)
+    data[5, 0] = 123
+    assert_refused(model, squares, data, form, opt, match="writes data into queue")
+
+
+def test_extra_state_is_part_of_the_model():
+    class Remembers(nn.Linear):
+        largest = 0.0
+
+        def forward(self, x):
+            self.largest = max(self.largest, float(x.max()))
+            return super().forward(x)
+
+        def get_extra_state(self):
+            return self.largest
+
+    assert_refused(Remembers(4, 2), squares, match="writes data into _extra_state")
+
+
+def test_a_counter_does_not_show_which_lots_were_empty():
+    model = with_queue(lambda m, x: m.net(x + 0 * m.queue.add_(1)[0]))
+    opt = gs.SGD(model, privacy=gs.Privacy(40, 1, clip=1, noise=1, seed=1))
+    counts = []
+    for lot in opt.privacy.lots(DATA, 30):
+        opt.minimize(partial(squares, model), lot=lot)
+        counts.append(int(model.queue[0, 0]))
+    assert counts[-1] - counts[5] == 24
+
+
+def test_a_little_padding_shows_under_autocast():
+    texts = [torch.randint(1, 9, (n,)) for n in [31] * 20 + [32] * 20]
+    with torch.autocast("cpu"):
+        assert_refused(text_model(), PADDED["a mean over tokens"], texts, collate_fn=pad)
+
+
+SELDOM = {
+    "a mask": lambda x: torch.where(torch.bernoulli(torch.full_like(x, 0.7)) > 0, x, x.mean(0)),
+    "one branch of several": lambda x: x + x.flip(0) * (0.1 <= random.random() < 0.5),
+    "swap noise": lambda x: x + x.gather(0, torch.rand(x.shape).argsort(0)),
+}
+
+
+@pytest.mark.parametrize("augment", SELDOM.values(), ids=SELDOM)
+def test_mixing_behind_a_draw_is_refused(augment):
+    assert_refused(mlp(), lambda m, x: squares(m, augment(x)), DATA[:12])
+
+
+@dataclass
+class Text:
+    tokens: list
+
+
+def test_examples_may_be_objects_that_the_collate_function_changes(no_random_trials):
+    def collate(examples):
+        for example in examples:
+            example.tokens.append(1)
+        return pad([torch.tensor(example.tokens) for example in examples])
+
+    class Texts(list):
+        def __getitem__(self, index):
+            return Text([index % 8 + 1] * super().__getitem__(index))
+
+    model = text_model()
+    model.words.requires_grad_(False)
+    opt, lengths = Recorder(model, 9, 1), Texts([3] * 9)
+    for _ in range(3):
+        step(model, PADDED["a mean over tokens"], lengths, opt=opt, collate_fn=collate)
+    lengths[4] = 9
+    assert_refused(model, PADDED["a mean over tokens"], lengths, opt=opt, collate_fn=collate)
+
+
+def test_a_switch_in_a_decorated_function_is_checked_at_once(no_random_trials):
+    @torch.enable_grad()
+    def losses(x, centre):
+        return squares(model, x - centre * x.mean(0))
+
+    opt = Recorder(model := mlp(), 40, 1)
+    for _ in range(3):
+        opt.sum_of(partial(losses, centre=False), DATA)
+    with pytest.raises(RuntimeError, match="examples mix"):
+        opt.sum_of(partial(losses, centre=True), DATA)
+
+
+def test_a_look_at_one_batch_leaves_the_program_as_it_was():
+    opt, w = Recorder(mlp(), 40, 1), nn.Parameter(torch.zeros(3))
+    batches = iter(next(opt.privacy.lots(DATA, 1, batch_size=8)))
+    next(batches)
+    gs.SGD([w], lr=1).minimize(w @ torch.randn(3))
+    assert len(w.unique()) == 3
+    batches.close()
+
+
+def test_negative_sampling_by_rejection_trains():
+    def unseen(row):
+        while (item := random.randrange(6)) in {int(x) % 6 for x in 9 * row[:2].abs()}:
+            pass
+        return item
+
+    def losses_of(model, x):
+        noise = nn.init.trunc_normal_(torch.empty_like(x), a=-1, b=1)
+        return squares(model, x + noise + torch.tensor(list(map(unseen, x)))[:, None])
+
+    assert norm(step(mlp(), losses_of, DATA[:8])) > 0
+
+
+def test_a_scalar_function_may_take_only_one_example():
+    model = mlp()
+    found = step(model, lambda m, batch: squares(m, batch.view(1, 4)).sum())
+    assert_near(found, clipped_sum(example_gradients(model, squares, DATA), 1))
+
+
+def test_a_lot_whose_function_raised_is_served_again():
+    opt, seen = gs.SGD(model := mlp(), privacy=gs.Privacy(40, 10, 1, 1)), []
+
+    def failing(x):
+        seen.append(x)
+        raise OSError
+
+    opt.minimize(partial(squares, model), lot=next(opt.privacy.lots(DATA, 2)))
+    for _ in range(2):
+        with pytest.raises(OSError):
+            opt.minimize(failing, lot=next(opt.privacy.lots(DATA, 2)))
+    assert torch.equal(seen[0], seen[2])
+    for lot in opt.privacy.lots(DATA, 2):
+        opt.minimize(partial(squares, model), lot=lot)
+    assert opt.updates == 2

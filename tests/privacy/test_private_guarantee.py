@@ -535,3 +535,14 @@ def test_the_reported_scale_does_not_show_an_empty_lot(loss_scale):
         opt.step()
         scales.append((bool(list(lot)), opt.report.loss_scale))
     assert not scales[0][0] and set(scales) == {(False, scales[0][1]), (True, scales[0][1])}
+
+
+def test_a_seeded_run_cannot_go_back_on_the_same_parameters():
+    model, opt, privacy = setup(seed=SEED)
+    train(model, opt, privacy, steps=1)
+    saved = opt.state_dict()
+    train(model, opt, privacy, steps=3)
+    opt = gs.SGD(model, privacy=(privacy := gs.Privacy(40, 10, 1, noise=2, seed=SEED)))
+    opt.load_state_dict(saved)
+    with pytest.raises(RuntimeError, match="same noise"):
+        train(model, opt, privacy, steps=2)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradstep.compat.internals import foreach_copy_
+
 _PLAIN = {Tensor, torch.nn.Parameter}
 
 
@@ -42,7 +44,7 @@ def copy_all(targets: list[Tensor], values: list[Tensor]) -> None:
         for target, value in zip(targets, values, strict=True):
             target.copy_(value)
     elif targets:
-        torch._foreach_copy_(targets, values)
+        foreach_copy_(targets, values)
 
 
 def drop_gathered(parameters: Sequence[Tensor]) -> None:

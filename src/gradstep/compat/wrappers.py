@@ -70,6 +70,12 @@ class Wrappers:
         if version != self._searched:
             _listen()
             _wrappers.update(live_objects(DistributedDataParallel))
+            gathered = (p for module in dtensor.fsdp_modules() for p in module.parameters())
+            if any(id(p) in ids and not dtensor.is_sharded(p) for p in gathered):
+                raise RuntimeError(
+                    "the optimizer holds weights that FSDP had gathered for a forward pass, and "
+                    "not their shards. Build it before that pass, or after model.reshard()."
+                )
             self._searched = version
         if any(_next[each] is _Next.MISSES for each in _wrapping(ids)):
             gc.collect()  # a wrapper that was dropped may linger in a cycle

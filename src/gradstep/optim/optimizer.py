@@ -82,7 +82,7 @@ class Optimizer(torch.optim.Optimizer):
         differentiable: bool = False,
     ) -> None:
         _check_options(type(self), differentiable, summaries, privacy, replicas)
-        strategy = self._strategy = replicas.strategy() if replicas else Strategy()
+        strategy = self._replication = replicas.strategy() if replicas else Strategy()
         self._privacy = privacy
         if privacy is not None:
             combinations.require(Capability.PRIVACY, strategy.cannot)
@@ -134,7 +134,7 @@ class Optimizer(torch.optim.Optimizer):
     @optimizer_hooks.step_method
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights from what `backward` has accumulated, or else from `.grad`."""
-        engine, strategy = self._engine, self._strategy
+        engine, strategy = self._engine, self._replication
         try:
             loss = None if closure is None else backward.evaluate(closure)
             if (hyper := self._prepared or self._prepare()) is None:
@@ -166,16 +166,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def _final_gradients(self) -> Gradients | None:
         gradients = self._supplied or self._source.finalize()
-        if gradients is not None and gradients.is_raw:
-            if (scale := getattr(self, "grad_scale", None)) is not None:  # a GradScaler's
-                gradients.unit /= float(scale)
-            elif self._warns_of_fp16 and not hasattr(self, "found_inf"):
-                self._warns_of_fp16 = False
-                warn_at_users_line(
-                    "these fp16 gradients come from loss.backward(), and nothing scales that loss, "
-                    "so small ones round to zero. Use opt.minimize(loss) or a GradScaler, or pass "
-                    "loss_scale=None if you scale it yourself."
-                )
+        if gradients is not None and hasattr(self, "found_inf"):  # a GradScaler has called us
+            scale = getattr(self, "grad_scale", None)
+            gradients.unit /= 1 if scale is None else float(scale)
+        elif self._warns_of_fp16 and gradients is not None and gradients.is_raw:
+            self._warns_of_fp16 = False
+            warn_at_users_line(
+                "these fp16 gradients come from loss.backward(), and nothing scales that loss, so "
+                "small ones round to zero. Use opt.minimize(loss) or a GradScaler, or pass "
+                "loss_scale=None if you scale it yourself."
+            )
         return gradients
 
     def _begin(self, action: str) -> None:
@@ -246,7 +246,7 @@ class Optimizer(torch.optim.Optimizer):
                         call = Backward(losses[i], weight, None, i < len(others), lot)
                         passes.enter_context(Optimizer._accumulate_last(player, call, i == 0))
             except BaseException as error:
-                self._strategy.abort(error)
+                self._replication.abort(error)
                 raise
             # Whatever code runs before a step, such as an earlier player's hook, may change things.
             self._prepared = None if lot is not None or self._is_intercepted() else prepared[0]
@@ -268,7 +268,7 @@ class Optimizer(torch.optim.Optimizer):
             call = Backward(
                 *call[:5],
                 True,
-                self._strategy.overlap if is_first and self._strategy.overlaps else None,
+                self._replication.overlap if is_first and self._replication.overlaps else None,
             )
         return self._source.accumulate(call)
 
@@ -347,7 +347,7 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError("there is no average to swap in: pass average=0.999, for example")
         self._synchronize()
         self._parameters.follow(self.param_groups)
-        entries = self._strategy.full_state(["average"], self._is_idle())
+        entries = self._replication.full_state(["average"], self._is_idle())
         return averaging.swapped(self._parameters.tensors, entries if self.updates else {})
 
     def _is_idle(self) -> bool:
@@ -411,11 +411,11 @@ class Optimizer(torch.optim.Optimizer):
         if misplaced := param_group.keys() & {"clip_norm", "loss_scale", "average"}:
             raise ValueError(f"{min(misplaced)} belongs to the whole optimizer, not to a group")
         if self._is_built:
-            combinations.require(Capability.LATE_GROUPS, self._strategy.cannot)
+            combinations.require(Capability.LATE_GROUPS, self._replication.cannot)
         self._synchronize()
         algorithm = self._algorithm_for(param_group)
         combinations.check_rules(
-            [algorithm], self._strategy.cannot, getattr(self._privacy, "cannot", {})
+            [algorithm], self._replication.cannot, getattr(self._privacy, "cannot", {})
         )
         defaults = self.defaults if algorithm is self._hyper.own else algorithm.defaults
         # torch.distributed.checkpoint restores only the keys that a live group has.
@@ -459,7 +459,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _set_up(self) -> None:
         """Whenever groups have joined."""
-        parameters, strategy = self._parameters, self._strategy
+        parameters, strategy = self._parameters, self._replication
         parameters.find_modules(self.param_groups)
         combinations.check_overlap(parameters, strategy)
         strategy.setup(self._engine, [reader.algorithm for reader in self._hyper.readers])
@@ -484,7 +484,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _parts(self) -> checkpoint.Parts:
         self._hyper.follow(self.param_groups)
-        parts = self._parameters, self._hyper, self._engine, self._source, self._strategy
+        parts = self._parameters, self._hyper, self._engine, self._source, self._replication
         return checkpoint.Parts(*parts, self.initial_state, self._is_idle())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -498,7 +498,7 @@ class Optimizer(torch.optim.Optimizer):
         del self.defaults["differentiable"]  # which torch adds
         if "state" in attributes:
             self.state = attributes["state"]
-        combinations.register(self._strategy)
+        combinations.register(self._replication)
 
 
 def minimize(

@@ -143,6 +143,8 @@ class PrivateSource(GradientSource):
     def _clip(self, graph: Graph, bound: Bound, retain_graph: bool) -> Clipped:
         checker = self._checker
         layout = checker.clipper.survey(graph, self.parameters.roots)
+        if checker.is_new:
+            checker.clipper.find_hooks(graph, layout)
         clipped = checker.clipper.clip(graph, layout, bound, retain_graph)
         checker.note_backward(graph, layout, clipped)
         if clipped.slow and graph.examples > 1 and not self._warned:

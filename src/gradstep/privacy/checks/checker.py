@@ -251,8 +251,7 @@ def checked_batches(
             seconds = time.perf_counter() - started
             expected = [checker for checker in checkers if checker.was_called]
             if due := [checker for checker in expected if checker.is_due(seconds)]:
-                state = ModelState(roots) if recording is None else recording.state
-                yield from _try(Trial(sample, batch.indices, state, due), sample, due, code)
+                yield from _try(sample, batch.indices, due, code)
         finally:
             if recording is not None:
                 recording.stop()
@@ -269,7 +268,7 @@ def checked_batches(
 
 
 def _try(
-    trial: Trial, sample: Sample, due: list[Checker], code: Hashable
+    sample: Sample, indices: list[int], due: list[Checker], code: Hashable
 ) -> Generator[Any, None, None]:
     is_random, is_new = all(each.is_satisfied for each in due), any(each.is_new for each in due)
     first, *others = [_random.uniform(0.005, 0.995)] if is_random else LEVELS
@@ -279,7 +278,9 @@ def _try(
                 stack.enter_context(
                     checker.guard.before_writes(set() if checker.recording else checker.unexplained)
                 )
-            stack.enter_context(trial)
+            recording = due[0].recording
+            state = recording.state if recording else ModelState(x for c in due for x in c.roots)
+            trial = stack.enter_context(Trial(sample, indices, state, due))
             started = time.perf_counter()
             yield from trial.check(first)
             seconds = time.perf_counter() - started

@@ -196,7 +196,8 @@ class Trial:
         """A single example has nothing to mix with, but it may still leave data behind."""
         fetcher = self._sample.fetcher
         population = range(len(fetcher.dataset))
-        others = fetcher.listed_examples(_random.sample(population, min(len(population), 3)))
+        drawn = _random.sample(population, min(len(population), 4))
+        others = fetcher.listed_examples([i for i in drawn if i not in self._indices] or drawn)
         for other in others:
             self._compare_writes(first, [(yield from self._run([other], level, ()))])
         if _have_same_losses(first, (yield from self._run(self._examples, level, ()))):
