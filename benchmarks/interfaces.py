@@ -76,7 +76,7 @@ def accumulation(shapes: list) -> Pair:
 
     def own() -> None:
         for _ in range(MICRO_BATCHES):
-            opt.backward(feed.loss())
+            opt.backward(feed.loss(), weight=1)
         opt.step()
 
     return Contestant(theirs), Contestant(own)

@@ -9,6 +9,21 @@ from torch import nn
 import gradstep as gs
 
 CLASSES = [kind for kind in vars(gs).values() if isinstance(kind, type) and hasattr(kind, "rule")]
+# Settings under which each rule uses all of its state.
+RULES = {
+    "SGD": dict(momentum=0.9, dampening=0.25, weight_decay=0.1),
+    "Adam": dict(amsgrad=True, weight_decay=0.1, betas=(0.8, 0.9)),
+    "AdamW": dict(weight_decay=0.1),
+    "Adamax": dict(weight_decay=0.1),
+    "RMSprop": dict(momentum=0.5, centered=True),
+    "Adagrad": dict(lr_decay=0.1, initial_accumulator_value=0.5),
+    "Lion": dict(weight_decay=0.1),
+    "MaxProp": dict(momentum=0.9),
+    "TFAdam": dict(weight_multiplier=0.99),
+    "TFRMSprop": dict(momentum=0.9, centered=True),
+    "GlowAdamax": dict(weight_multiplier=0.99),
+    "GlowAdam2": dict(betas=(0.5, 0.9)),
+}
 HALVES = [torch.float16, torch.bfloat16]
 
 

@@ -50,16 +50,27 @@ class Run:
 
     def new_optimizer(self, player):
         scale = player.loss_scale
+        form = self.scenario.random("form", player.names).choice(["plain", "bare", "by group"])
+        rule, settings = player.rule, player.settings
+        groups = [
+            {"params": gs.select(self.model, *names), "lr": lr} for names, lr in player.groups
+        ]
+        for group in groups:
+            if form == "bare":
+                group["params"] = list(group["params"])
+            elif form == "by group":
+                group |= {"rule": player.rule, **player.settings}
+                rule, settings = "Lion", {}
         return gs.optimizer(
-            player.rule,
-            [{"params": gs.select(self.model, *names), "lr": lr} for names, lr in player.groups],
+            rule,
+            groups,
             clip_norm=player.clip_norm,
             average=player.average,
             loss_scale=gs.DynamicScale(**scale) if isinstance(scale, dict) else scale,
             privacy=self.privacy,
             replicas=self.replicas,
             backend=self.backend,
-            **player.settings,
+            **settings,
         )
 
     def resume(self):
@@ -81,11 +92,20 @@ class Run:
         way, players = self.scenario.way, range(len(self.optimizers))
         queues = [self.batches(step, player) for player in players]
         finals = [queue.pop(0) if way == "minimize" and queue else None for queue in queues]
+        habits = self.scenario.random("habits", step, self.rank)
+        if habits.random() < 0.3:  # gradients that the model's own zero_grad must drop
+            for player, opt in enumerate(self.optimizers):
+                for batch in self.batches(step + 1, player)[:1]:
+                    opt.backward(self.loss(batch), batch.weight)
+            self.model.zero_grad()
+        may_edit = self.replicas is None and len(players) == 1 and habits.random() < 0.5
         # The players' micro-batches interleave.
         turns = [(player, batch) for player in players for batch in queues[player]]
         self.scenario.random("turns", step).shuffle(turns)
         for i, (player, batch) in enumerate(turns):
             self.optimizers[player].backward(self.loss(batch), batch.weight, batch.count)
+            if may_edit and batch.count and batch.weight:
+                self.edit_grads()
             if resume and i == len(turns) // 2:
                 self.resume()
         if all(final and final.weight == finals[0].weight for final in finals):
@@ -99,6 +119,13 @@ class Run:
                 opt.apply(opt.gradients())
             else:
                 opt.step()
+
+    def edit_grads(self):
+        """In two ways that undo each other exactly."""
+        for p in self.model.parameters():
+            if p.grad is not None:
+                p.grad.data.neg_()
+                p.grad.mul_(-1)
 
     def step_from_grad(self, step):
         for player, opt in enumerate(self.optimizers):

@@ -10,8 +10,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 import torch
-from support import HALVES
-from test_rule_matrix import RULES
+from support import HALVES, RULES
 from torch import Tensor, nn
 
 STEPS = 6

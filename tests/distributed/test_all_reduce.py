@@ -255,10 +255,10 @@ def test_a_function_may_give_no_gradient_and_another_player_may_own_a_grad(size)
     used, blocked = (nn.Parameter(torch.zeros(64)) for _ in range(2))
     opt = gs.SGD([used, blocked], lr=1, replicas=gs.AllReduce())
     opt.minimize(used.sum() + Blocked.apply(blocked))
-    used.grad = torch.ones(64)
-    with pytest.warns(UserWarning, match="another optimizer owns"):
-        opt.minimize(used.sum())
-    assert (used == -2).all() and not blocked.any()
+    used.grad, other = torch.ones(64), torch.optim.SGD([used], lr=1)
+    opt.minimize(used.sum())
+    other.step()
+    assert (used == -3).all() and not blocked.any()
 
 
 def test_a_sharded_parameter_that_grows_trains_whole_or_raises(size):

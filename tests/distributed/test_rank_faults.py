@@ -52,7 +52,7 @@ def test_a_fault_on_one_rank_moves_none_and_training_goes_on(size, mode, fault):
     calls = {
         "in backward": lambda: opt.minimize(model[1:](hidden).mean()),
         "bad loss": lambda: opt.minimize(hidden if is_odd_one() else hidden.mean()),
-        "mixed ways": opt.step,
+        "mixed ways": lambda: opt.minimize(hidden.mean()),
         "wrong shape": lambda: opt.apply({"0.weight": torch.ones(4 if is_odd_one() else (8, 4))}),
     }
     with pytest.raises((RuntimeError, ValueError), match=None if is_odd_one() else "rank 1 raised"):

@@ -118,16 +118,6 @@ def test_what_is_loaded_or_set_on_the_wrapper_reaches_the_optimizer():
     assert optimizer.clip_norm == 0.25
 
 
-def test_backward_is_refused_beside_automatic_optimization():
-    class Both(Automatic):
-        def training_step(self, step, _):
-            self.optimizers().backward(loss_of(self.net, step + 1))
-            return loss_of(self.net, step)
-
-    with pytest.raises(RuntimeError, match="cannot mix"):
-        fit(Both(gs.AdamW))
-
-
 def test_minimize_is_refused_under_lightnings_grad_scaler():
     scaler = torch.amp.GradScaler("cpu")
     plugin = L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)

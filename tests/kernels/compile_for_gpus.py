@@ -9,8 +9,8 @@ import sys
 
 import torch
 import triton
+from support import RULES
 from test_custom_rules import every_operation
-from test_rule_matrix import RULES
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 

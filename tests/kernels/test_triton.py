@@ -10,8 +10,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_identical, linear_loss, loss_of, mlp, random_gradients, through_disk
-from test_rule_matrix import RULES
+from support import (
+    RULES,
+    assert_identical,
+    linear_loss,
+    loss_of,
+    mlp,
+    random_gradients,
+    through_disk,
+)
 from torch import nn
 
 import gradstep as gs

@@ -6,6 +6,7 @@ from reference_rules import reference
 from support import (
     CLASSES,
     HALVES,
+    RULES,
     assert_identical,
     linear_loss,
     precise,
@@ -17,21 +18,6 @@ from torch import nn
 
 import gradstep as gs
 
-# Settings under which each rule uses all of its state.
-RULES = {
-    "SGD": dict(momentum=0.9, dampening=0.25, weight_decay=0.1),
-    "Adam": dict(amsgrad=True, weight_decay=0.1, betas=(0.8, 0.9)),
-    "AdamW": dict(weight_decay=0.1),
-    "Adamax": dict(weight_decay=0.1),
-    "RMSprop": dict(momentum=0.5, centered=True),
-    "Adagrad": dict(lr_decay=0.1, initial_accumulator_value=0.5),
-    "Lion": dict(weight_decay=0.1),
-    "MaxProp": dict(momentum=0.9),
-    "TFAdam": dict(weight_multiplier=0.99),
-    "TFRMSprop": dict(momentum=0.9, centered=True),
-    "GlowAdamax": dict(weight_multiplier=0.99),
-    "GlowAdam2": dict(betas=(0.5, 0.9)),
-}
 LR, CLIP, DECAY = 0.01, 4.0, 0.75
 
 

@@ -95,6 +95,21 @@ outputs_of: Callable[[Any], Sequence[Any]] = attrgetter("_input_metadata")  # sh
 function_of = attrgetter("_forward_cls")  # of a custom function's node
 
 
+_engine_run_backward = find(".autograd.graph:_engine_run_backward", False)
+
+
+def run_backward(loss: Tensor, retain_graph: bool, inputs: tuple[Tensor, ...]) -> None:
+    """`loss.backward`, whose checks of its arguments cost as much as a small pass."""
+    if (
+        not _engine_run_backward
+        or torch.overrides.has_torch_function_unary(loss)
+        or loss.is_complex()
+    ):
+        return torch.autograd.backward(loss, None, retain_graph, inputs=inputs or None)
+    seeds = (torch.ones_like(loss),)
+    _engine_run_backward((loss,), seeds, retain_graph, False, inputs, True, True)
+
+
 def node_class(name: str) -> Any:
     return find(f":_C._functions.{name}")
 

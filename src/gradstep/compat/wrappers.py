@@ -63,10 +63,9 @@ class Wrappers:
     def __init__(self) -> None:
         self._searched = -1
 
-    def find(self, parameters: Sequence[Tensor], ids: frozenset[int], version: int) -> Any:
-        """A `Wrapping`, or None."""
-        if not (dist.is_available() and dist.is_initialized()):
-            return None
+    def find(self, optimized: Any) -> Wrapping | None:
+        """For the optimizer's `Parameters`, once there is a process group."""
+        parameters, ids, version = optimized.tensors, optimized.ids, optimized.version
         if version != self._searched:
             _listen()
             _wrappers.update(live_objects(DistributedDataParallel))
@@ -89,6 +88,9 @@ class Wrappers:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Wrappers, ()
+
+
+has_process_group = dist.is_initialized if dist.is_available() else bool
 
 
 def mean_over(groups: Sequence[Any], number: float, device: torch.device) -> float:

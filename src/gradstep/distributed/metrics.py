@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradstep.distributed.ranks import Ranks, as_message, digest, has_group
+from gradstep.compat.wrappers import has_process_group
+from gradstep.distributed.ranks import Ranks, as_message, digest
 from gradstep.kernels.element import working_dtype
 from gradstep.ranges import NOT_NEGATIVE
 
@@ -42,7 +43,7 @@ def _reduce(x: Any, weight: float | None, group: dist.ProcessGroup | None) -> An
     flat = torch.cat([t.to("cpu", torch.float64).reshape(-1) for t in (head, *tensors.values())])
     if weight is not None:
         flat[2:] = flat[2:] * weight if weight else 0
-    if has_group():
+    if has_process_group():
         ranks = Ranks(group)
         dist.all_reduce(flat := ranks.sendable(flat), group=group)
         if flat[0] != signature * ranks.size:

@@ -18,10 +18,6 @@ def digest(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
 def join_torchrun() -> None:
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         raise RuntimeError(

@@ -19,7 +19,6 @@ def spread_of(total: Tensor, squares: Tensor, examples: float) -> Tensor:
 
 @torch.no_grad()
 def spreads_of(total: Gradients, replicas: Sequence[Gradients]) -> list[Tensor | None]:
-    total.tensors = list(total.tensors)
     total.own()
     for replica in replicas:
         replica.align(total.parameters)

@@ -90,16 +90,16 @@ class _TowerSource(Accumulator):
             call.loss, 1 if call.weight is None else call.weight, 1 + len(self._copies)
         )
         find_fp16 = self.engine.progress.scaler.automatic
-        graphs = {tower: survey([loss], find_fp16) for tower, (loss, _) in counted.items()}
-        scale = self.engine.loss_scale(any(graph.holds_fp16 for graph in graphs.values()))
         everywhere, size, terms = parameters + others, len(parameters), []
         ids = frozenset(map(id, everywhere))
+        graphs = {tower: survey([loss], find_fp16, ids) for tower, (loss, _) in counted.items()}
+        scale = self.engine.loss_scale(any(graph.holds_fp16 for graph in graphs.values()))
         for tower, (loss, weight) in counted.items():
             # A loss may reach other towers too, as a contrastive one does, and share their graph.
             retain = call.retain_graph or tower != max(counted)
-            if not (loss.requires_grad and graphs[tower].leaves):
+            if not (graphs[tower].leaves or graphs[tower].custom):
                 backward.refuse_unreached(self.parameters)
-            tensors = backward.differentiate(loss, scale, graphs[tower], everywhere, ids, retain)
+            tensors = backward.differentiate(loss, scale, graphs[tower], everywhere, retain)
             parts = [tensors[start : start + size] for start in range(0, len(tensors), size)]
             if not (parts := list(filter(backward.any_tensor, parts))):
                 backward.refuse_unreached(self.parameters)

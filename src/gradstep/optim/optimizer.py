@@ -6,7 +6,8 @@ backward -> [clip each example] -> accumulate -> [add noise] -> [reduce over rep
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, ClassVar, overload
 
 import torch
@@ -32,11 +33,11 @@ from gradstep.step.hyperparameters import Hyperparameters
 from gradstep.step.loss_scale import DynamicScale, LossScale, LossScaler
 from gradstep.step.progress import Progress
 from gradstep.step.report import Report
-from gradstep.step.source import Backward, PrivacyOption
+from gradstep.step.source import Backward, GradientSource, PrivacyOption
 from gradstep.step.state import Entries, State
 from gradstep.step.strategy import Capability, ReplicasOption, Strategy
 from gradstep.step.suspension import suspension
-from gradstep.step.window import windows_on
+from gradstep.step.window import hide_all, windows_on
 
 _BUILT_IN: dict[str, type["Optimizer"]] = {}  # by name in lower case
 
@@ -216,8 +217,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._parameters.follow(self.param_groups)
         try:
-            with self._source.accumulate(Backward(loss, weight, count, retain_graph)):
-                pass
+            self._source.accumulate(Backward(loss, weight, count, retain_graph))
         except ValueError:
             self._parameters.check_still_in_model()  # the likelier cause of a loss that misses us
             raise
@@ -228,53 +228,49 @@ class Optimizer(torch.optim.Optimizer):
         With a private `lot`, `loss(batch)` is called on its batches, and returns a loss for each
         example. If it returns a scalar, it is called on each example alone.
         """
-        self._minimize([], [loss], weight, lot)
+        self._minimize([(self, loss)], weight, lot)
         return self._engine.report
 
     @untraced
-    def _minimize(self, others: list[Any], losses: list[Any], weight: Any, lot: Any) -> None:
-        """No player keeps a gradient, or moves, unless the settings and losses of all are good."""
-        players = [self, *others]
-        opened = [Optimizer._clear_if_empty(player) for player in players]
+    def _minimize(self, players: list[Any], weight: Any, lot: Any) -> None:
+        """`players` pairs this optimizer, and any later ones, with their losses."""
+        opened: list[GradientSource] = []
         try:
             try:
-                if lot is None:
-                    losses = list(map(backward.evaluate, losses))
-                prepared = list(map(Optimizer._prepare, players))
-                with ExitStack() as passes:
-                    for i, player in enumerate(players):
-                        call = Backward(losses[i], weight, None, i < len(others), lot)
-                        passes.enter_context(Optimizer._accumulate_last(player, call, i == 0))
+                self._accumulate_last(players, weight, lot, opened)
             except BaseException as error:
                 self._replication.abort(error)
                 raise
-            # Whatever code runs before a step, such as an earlier player's hook, may change things.
-            self._prepared = None if lot is not None or self._is_intercepted() else prepared[0]
-            for player in players:
+            for player, _ in players:
                 player.step()
                 self._prepared = None
         except BaseException:
             self._prepared = None
-            for clear in filter(None, opened):  # or a second try would count these gradients twice
-                clear()
+            for source in opened:  # or a second try would count these gradients twice
+                source.clear()
             raise
 
-    def _clear_if_empty(self) -> Callable[[], None] | None:
-        return self._source.clear if self._source.is_empty else None
-
-    def _accumulate_last(self, call: Backward, is_first: bool) -> AbstractContextManager[None]:
-        if not self._is_intercepted():
+    def _accumulate_last(
+        self, players: list[Any], weight: Any, lot: Any, opened: list[GradientSource], turn: int = 0
+    ) -> None:
+        """No player keeps a gradient unless the settings and losses of all are good."""
+        loss, source = players[turn][1], self._source
+        if lot is None and callable(loss):
+            loss = backward.evaluate(loss)
+        hyper, call = self._prepare(), Backward(loss, weight, lot=lot)
+        if source.is_empty:
+            opened.append(source)
+        if turn + 1 < len(players):
+            later = partial(Optimizer._accumulate_last, players[turn + 1][0], players)
+            call.retain_graph, call.then = True, partial(later, weight, lot, opened, turn + 1)
+        # A hook or a subclass may use `.grad`, or change the settings, before the step.
+        if type(self).step is Optimizer.step and not optimizer_hooks.has_pre_hooks(self):
+            call.is_last = True
             # Only the first player may send early, since all ranks finish one step before the next.
-            call = Backward(
-                *call[:5],
-                True,
-                self._replication.overlap if is_first and self._replication.overlaps else None,
-            )
-        return self._source.accumulate(call)
-
-    def _is_intercepted(self) -> bool:
-        """Whether a hook or a subclass runs its own code before `step`."""
-        return type(self).step is not Optimizer.step or optimizer_hooks.has_pre_hooks(self)
+            if turn == 0 and self._replication.overlaps:
+                call.overlap = self._replication.overlap
+        source.accumulate(call)
+        self._prepared = hyper if call.is_last and turn == 0 and lot is None else None
 
     @untraced
     def gradients(self) -> dict[str, Tensor]:
@@ -301,7 +297,7 @@ class Optimizer(torch.optim.Optimizer):
             given = from_caller(
                 gradients, self._parameters, accumulated, self._engine.loss_scale(False)
             )
-            self._supplied = given.lend(self._source.clear)
+            self._supplied, given.consume = given, self._source.clear
             try:
                 self.step()
             finally:
@@ -333,13 +329,10 @@ class Optimizer(torch.optim.Optimizer):
             self._source.clear()
         self._parameters.statistics.at_zero_grad()
         self._parameters.follow(self.param_groups)
-        if not (rivals := windows_on(self._parameters)):
-            return self._zero_grad(set_to_none)
-        with rivals[0].vacated(show=True, others=rivals):  # other players keep theirs
-            self._zero_grad(set_to_none)
-
-    def _zero_grad(self, set_to_none: bool) -> None:
+        rivals = hide_all(windows_on(self._parameters))  # other players keep theirs
         backward.set_grads(self._parameters.tensors) if set_to_none else super().zero_grad(False)
+        for window in rivals:
+            window.show()
 
     def averaged(self) -> AbstractContextManager[None]:
         """A context in which the model holds the Polyak average. Buffers are not averaged."""
@@ -508,8 +501,8 @@ def minimize(
     if not isinstance(losses, Mapping) or not all(isinstance(o, Optimizer) for o in losses):
         raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
     if losses:
-        first, *others = losses
-        first._minimize(others, list(losses.values()), weight, lot)  # noqa: SLF001 (this module's)
+        players = list(losses.items())
+        players[0][0]._minimize(players, weight, lot)  # noqa: SLF001 (this module's)
     return {optimizer: optimizer.report for optimizer in losses}
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradstep.compat.internals import accumulate_hooks_of, foreach_zero_, parameters_of
-from gradstep.compat.wrappers import Wrappers
+from gradstep.compat.wrappers import Wrappers, has_process_group
 from gradstep.kernels.element import working_dtype
 from gradstep.privacy.checks import errors
 from gradstep.privacy.checks.checker import Checker, checked_batches
@@ -64,8 +64,7 @@ class PrivateSource(GradientSource):
 
     # Backward
 
-    @contextmanager
-    def accumulate(self, call: Backward) -> Iterator[None]:
+    def accumulate(self, call: Backward) -> None:
         if call.weight not in (None, 1) or call.counts not in (None, True):
             raise ValueError(
                 "a private optimizer takes no weight or count: every example counts once, and the "
@@ -74,11 +73,13 @@ class PrivateSource(GradientSource):
         if call.lot is None:
             self._backward(call.loss, call.retain_graph)
             if self._tally is not None and not (suspension.active or self._window.shown):
-                with self._window.vacated(show=True):  # so that torch's clipping raises
-                    self._window.gradients = self._sums.as_gradients(self.parameters.tensors)
+                hidden = self._window.vacate()
+                self._window.gradients = self._sums.as_gradients(self.parameters.tensors)
+                self._window.reopen(hidden)  # so that torch's clipping raises
         else:
             self._accumulate_lot(call.loss, call.lot)
-        yield
+        if call.then is not None:
+            call.then()
 
     def _accumulate_lot(self, function: Any, lot: Any) -> None:
         if not callable(function):
@@ -120,14 +121,14 @@ class PrivateSource(GradientSource):
 
     def _read(self, losses: Tensor) -> tuple[Graph, Bound]:
         parameters, mechanism = self.parameters, self._sampler.mechanism
-        is_wrapped = self._wrappers.find(parameters.tensors, parameters.ids, parameters.version)
+        is_wrapped = has_process_group() and self._wrappers.find(parameters)
         if is_wrapped or any(map(accumulate_hooks_of, parameters.tensors)):
             raise RuntimeError(
                 "private gradients never pass through .grad, so DDP, FSDP and post-accumulate "
                 "hooks would miss them. For several ranks, use replicas=gs.AllReduce()."
             )
         found = survey([losses], self._engine.progress.scaler.automatic)
-        if any(map(backward.looks_reentrant, found.custom)):
+        if backward.is_reentrant(found):
             raise RuntimeError(
                 "the loss passes through reentrant checkpointing, which hides its parameters from "
                 "per-example clipping. Pass use_reentrant=False to checkpoint."

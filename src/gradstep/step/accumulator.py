@@ -2,8 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import currentframe
 from traceback import walk_stack
@@ -13,16 +12,16 @@ from torch import Tensor
 
 from gradstep.compat import dtensor
 from gradstep.compat.internals import accumulate_hooks_of, version_of
-from gradstep.compat.wrappers import Wrappers, Wrapping, mean_over
+from gradstep.compat.wrappers import Wrappers, Wrapping, has_process_group, mean_over
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.step import backward, other_optimizers
-from gradstep.step.backward import any_tensor, grad_of, set_grads
+from gradstep.step.backward import any_tensor, grad_of, restore_grads, set_grads
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Buffers, Gradients
 from gradstep.step.graph import Survey, survey
 from gradstep.step.source import Backward, GradientSource, SourceState
 from gradstep.step.suspension import suspension
-from gradstep.step.window import Placeholder, Window
+from gradstep.step.window import Placeholder, Window, open_windows
 
 PER_REPLICA = "it is one replica's part of the gradient, and an edit would not do what it says"
 
@@ -36,70 +35,75 @@ class Accumulator(GradientSource):
         self._has_replicas = refusal is not None
         self._buffers, self._wrappers = Buffers(), Wrappers()
         self._withheld = other_optimizers.Withheld()
-        self._stepped_on: _Fingerprint | None = None  # the `.grad` that the last step applied
+        self._stepped_on = _Fingerprint()  # the `.grad` that the last step applied
         self._own_examples = 0.0  # this rank's, under DDP or FSDP
         self._is_unreduced = False
 
     @property
     def is_empty(self) -> bool:
-        return self.window.read() is None
+        return self.window.gradients is None or self.window.read() is None
 
-    @contextmanager
-    def accumulate(self, call: Backward) -> Iterator[None]:
+    def accumulate(self, call: Backward) -> None:
         if call.lot is not None:
             raise TypeError("lot= is for private training: pass privacy= to the optimizer")
         if suspension.active:
-            yield
-            return
-        if not call.is_last:
-            other_optimizers.watch_steps()
-        with self.window.vacated(show=not call.is_last):
-            if self.window.gradients is not None and call.weight is None and call.counts is None:
+            return call.then() if call.then else None
+        window, foreign = self.window, None
+        hidden = window.vacate() if open_windows.members else ()
+        try:
+            if window.gradients is not None and call.weight is None and call.counts is None:
                 warn_at_users_line(
                     "the calls of opt.backward before a step are averaged, and not added up as "
                     "those of loss.backward() are, so do not divide the loss by their number. To "
                     "say that you mean this, pass weight=, or count=False for a further term."
                 )
-            foreign = self._set_aside_foreign()
+            for parameter in self.parameters.tensors:
+                if parameter.grad is not None:
+                    foreign = self._set_aside_foreign()
+                    break
             try:
                 terms = self.differentiate(call)
             finally:
                 if foreign:
-                    set_grads(foreign, foreign.values())
-            yield
+                    restore_grads(foreign, foreign.values())
+            if call.then is not None:
+                call.then()
             for term in terms:
                 self.add(term)
+        finally:
+            if hidden or not call.is_last:
+                other_optimizers.watch_steps()
+                window.reopen(hidden, show=not call.is_last)
 
     def differentiate(self, call: Backward) -> Sequence[Gradients]:
-        loss, parameters = backward.check_loss(backward.only_loss(call.loss)), self.parameters
+        loss, parameters, engine = call.loss, self.parameters, self.engine
+        if type(loss) is not Tensor or loss.numel() != 1:
+            loss = backward.check_loss(backward.only_loss(loss))
         weight = 1.0 if call.weight is None else NOT_NEGATIVE.check("weight", call.weight)
-        examples = 0 if call.counts is not None and not call.counts else weight
-        wrapping = self._wrappers.find(parameters.tensors, parameters.ids, parameters.version)
+        wrapping = self._wrappers.find(parameters) if has_process_group() else None
         if weight == 0 and wrapping is None:
             return ()
-        graph = survey([loss], self.engine.progress.scaler.automatic)
-        scale = self.engine.loss_scale(graph.holds_fp16)
-        if not parameters.ids.issuperset(map(id, graph.leaves)):
-            self._withheld.note(graph.leaves, parameters.ids)
-        run = partial(
-            backward.differentiate,
-            *(loss, scale, graph, parameters.tensors, parameters.ids, call.retain_graph),
-        )
+        graph = survey([loss], engine.progress.scaler.automatic, parameters.ids)
+        scale = engine.loss_scale(graph.holds_fp16)
+        if graph.foreign:
+            self._withheld.note(graph.foreign)
+        examples = weight if call.counts is None or call.counts else 0
         new = Gradients(parameters.tensors, [], weight / (scale or 1), examples, scale)
         if wrapping is not None:
             return self._differentiate_wrapped(loss, weight, new, graph, call, wrapping)
-        if not graph.custom and parameters.ids.isdisjoint(map(id, graph.leaves)):
+        if not (graph.leaves or graph.custom):
             backward.refuse_unreached(parameters)
-        if call.overlap is not None and not graph.custom:  # which may reach a weight twice
-            call.overlap(run, self.window.gradients, new)
+        arguments = loss, scale, graph, parameters.tensors, call.retain_graph
+        if call.overlap is not None and not backward.may_hide(graph, parameters.tensors):
+            call.overlap(partial(backward.differentiate, *arguments), self.window.gradients, new)
             return ()
-        new.tensors = run()
-        if not any_tensor(new.tensors):
-            # A hook may have taken the gradient, to step during the backward pass.
-            if not any(map(accumulate_hooks_of, parameters.tensors)):
-                backward.refuse_unreached(parameters)
-            return ()
-        return (new,)
+        new.tensors = backward.differentiate(*arguments)
+        if new.tensors[0] is not None or any_tensor(new.tensors):
+            return (new,)
+        # A hook may have taken the gradient, to step during the backward pass.
+        if not any(map(accumulate_hooks_of, parameters.tensors)):
+            backward.refuse_unreached(parameters)
+        return ()
 
     def add(self, new: Gradients) -> None:
         if self.window.gradients is None:
@@ -108,15 +112,18 @@ class Accumulator(GradientSource):
             self.window.gradients.add(new)
 
     def finalize(self) -> Gradients | None:
-        if (gradients := self.window.read()) is None:
+        window = self.window
+        if (gradients := window.read() if window.shown else window.gradients) is None:
             return self._from_grad()
         if self._is_unreduced:
             raise RuntimeError(
                 "the last backward pass ran with gradient synchronization off, so its gradient "
                 "was not reduced over the ranks. Run a step's last one outside no_sync()."
             )
-        gradients.align(self.parameters.tensors)
-        return gradients.lend(self.clear)
+        if gradients.parameters is not self.parameters.tensors:
+            gradients.align(self.parameters.tensors)
+        gradients.consume = window.clear
+        return gradients
 
     def clear(self) -> None:
         self.window.clear()
@@ -134,18 +141,19 @@ class Accumulator(GradientSource):
             )
         self.clear()
         if saved.accumulated is not None:
-            with self.window.vacated(show=True):
-                self.add(saved.accumulated)
-                self._own_examples, self._is_unreduced = saved.accumulated.examples, False
+            hidden = self.window.vacate()
+            self.add(saved.accumulated)
+            self.window.reopen(hidden)
+            self._own_examples, self._is_unreduced = saved.accumulated.examples, False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stepped_on": None}
+        return vars(self) | {"_stepped_on": _Fingerprint()}
 
     # Gradients that loss.backward() left
 
     def _from_grad(self) -> Gradients | None:
         tensors = list(map(grad_of, self.parameters.tensors))
-        for rival in self.window.rivals():
+        for rival in self.window.rivals() if open_windows.members else ():
             if rival.was_edited():
                 raise RuntimeError(
                     "another optimizer's opt.backward has a gradient waiting in the .grad of these "
@@ -161,17 +169,14 @@ class Accumulator(GradientSource):
                 "loss_scale would go unused, because loss.backward() left the gradients in .grad. "
                 "Use opt.backward(loss) or opt.minimize(loss), or leave loss_scale out."
             )
-        consume = partial(setattr, self, "_stepped_on", _Fingerprint(present))
-        return Gradients(
-            self.parameters.tensors, tensors, borrowed=True, consume=consume, is_raw=True
-        )
+        gradients = Gradients(self.parameters.tensors, tensors, borrowed=True, is_raw=True)
+        gradients.consume = partial(self._stepped_on.take, present)
+        return gradients
 
     def _set_aside_foreign(self) -> dict[Tensor, Tensor]:
         """Empties `.grad` for our pass. Returns what has to go back, because it is another's."""
-        if not any_tensor(map(grad_of, self.parameters.tensors)):
-            return {}
         found = {p: p.grad for p in self.parameters.tensors if p.grad is not None}
-        if self._stepped_on is not None and self._stepped_on.matches(list(found.values())):
+        if self._stepped_on.matches(list(found.values())):
             set_grads(found)  # a step has applied them, and no zero_grad followed
             return {}
         # One that is zero, or whose optimizer is gone, is no loss to anyone.
@@ -207,9 +212,7 @@ class Accumulator(GradientSource):
         if self._has_replicas:
             raise RuntimeError("the model is wrapped in DDP or FSDP: use either that or replicas=")
         parameters, earlier, scale = self.parameters, self.window.gradients, new.loss_scale or 1
-        reached = (
-            parameters.ids if graph.custom else parameters.ids.intersection(map(id, graph.leaves))
-        )
+        reached = parameters.ids if graph.custom else set(map(id, graph.leaves))
         if not loss.requires_grad or not (reached or wrapping.sharded is not None):
             backward.refuse_unreached(parameters)
         groups = wrapping.begin_backward(reached)
@@ -224,7 +227,7 @@ class Accumulator(GradientSource):
             set_grads(parameters.tensors, earlier.in_unit(new.unit))
         self.window.gradients, factor = None, weight / new.unit
         new.tensors = backward.differentiate(
-            *(loss, None if factor == 1 else factor, graph, parameters.tensors, parameters.ids),
+            *(loss, None if factor == 1 else factor, graph, parameters.tensors),
             *(call.retain_graph, wrapping.is_shared or wrapping.sharded is not None),
         )
         if wrapping.is_shared:
@@ -237,12 +240,14 @@ class Accumulator(GradientSource):
 class _Fingerprint:
     """Tells whether tensors are the ones that it saw, unwritten. It keeps none of them alive."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._first = weakref.ref(tensors[0])
-        self.marks = len(tensors), sum(map(version_of, tensors))
+    _first: Callable[[], Tensor | None] | None = None
+
+    def take(self, tensors: list[Tensor]) -> None:
+        self._first, self._versions = weakref.ref(tensors[0]), list(map(version_of, tensors))
 
     def matches(self, tensors: list[Tensor]) -> bool:
-        return self._first() is tensors[0] and _Fingerprint(tensors).marks == self.marks
+        is_first = self._first is not None and self._first() is tensors[0]
+        return is_first and list(map(version_of, tensors)) == self._versions
 
 
 def warn_at_users_line(message: str) -> None:

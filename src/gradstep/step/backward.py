@@ -7,8 +7,9 @@ every `.grad` that is not ours is as it was.
 
 import inspect
 import threading
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from gradstep.compat import dtensor
-from gradstep.compat.internals import function_of
+from gradstep.compat.internals import function_of, run_backward
 from gradstep.kernels.element import upcast, working_dtype
 from gradstep.step.constant_gradients import scaling_constant_gradients
 from gradstep.step.graph import Survey
@@ -31,17 +32,20 @@ def any_tensor(values: Iterable[Tensor | None]) -> bool:
 
 
 def set_grads(parameters: Iterable[Tensor], values: Iterable[Tensor | None] = repeat(None)) -> None:
-    deque(map(setattr, parameters, repeat("grad"), values), maxlen=0)  # with no loop in Python
+    for parameter, value in zip(parameters, values, strict=False):
+        parameter.grad = value
 
 
 def restore_grads(parameters: Iterable[Tensor], values: Iterable[Tensor | None]) -> None:
     """Also a float32 `.grad` of a half-precision weight, which torch would refuse to assign."""
     for parameter, value in zip(parameters, values, strict=True):
-        if type(value) is Tensor and value.dtype is not (parameter.grad_dtype or value.dtype):
+        try:
+            parameter.grad = value
+        except RuntimeError:
+            if value is None or value.shape != parameter.shape:
+                raise
             data, value.data = value.data, parameter.data
             parameter.grad, value.data = value, data
-        else:
-            parameter.grad = value
 
 
 def evaluate(loss: Any) -> Any:
@@ -83,44 +87,61 @@ def differentiate(
     loss: Tensor,
     factor: float | None,
     graph: Survey,
-    tensors: Sequence[Tensor],
-    ids: frozenset[int],
+    tensors: list[Tensor],
     retain_graph: bool,
     to_all_leaves: bool = False,
 ) -> list[Tensor | None]:
     """The gradient of `factor * loss` for each of `tensors`, added to the `.grad` that it has.
 
-    `ids` are those of `tensors`, which are left with no `.grad`.
+    They are left with no `.grad`.
     """
-    inputs, others = None, []
-    if not ids.issuperset(map(id, graph.leaves)):
-        inputs = [leaf for leaf in graph.leaves if id(leaf) in ids and leaf.requires_grad]
-    if graph.custom or to_all_leaves:
-        # Autograd would leave out a block that leads to none of `inputs`, and what it hides.
-        # torch's reentrant checkpoint refuses `inputs` altogether.
-        is_partial = inputs is not None and len(inputs) < sum(map(_requires_grad, tensors))
-        if to_all_leaves or is_partial or any(map(looks_reentrant, graph.custom)):
-            inputs = None
-        # Under FSDP, the graph's leaves are gathered stand-ins, whose `.grad` is its business.
-        is_sharded = to_all_leaves and dtensor.any_sharded(tensors)
-        visible = [x for x in graph.leaves if not (is_sharded and isinstance(x, nn.Parameter))]
-        others = [p for p in {*visible, *_of_other_players()} if id(p) not in ids]
-    before = list(map(grad_of, others))
-    if to_all_leaves:  # DDP may write into the buckets that these are views of
-        before = [grad.clone() if type(grad) is Tensor else grad for grad in before]
+    inputs = tuple(filter(_requires_grad, graph.leaves)) if graph.foreign else ()
     try:
-        if others:
-            set_grads(others)
-        if graph.custom and factor is not None:
-            with scaling_constant_gradients(graph.custom, factor):
-                torch.autograd.backward(scaled(loss, factor), None, retain_graph, inputs=inputs)
-        elif inputs != []:
-            torch.autograd.backward(scaled(loss, factor), None, retain_graph, inputs=inputs)
+        if graph.custom or to_all_leaves:
+            inputs = () if to_all_leaves or may_hide(graph, tensors) else inputs
+            constants = scaling_constant_gradients(graph.custom if factor else (), factor or 1)
+            with _keeping_other_grads(graph, tensors, to_all_leaves), constants:
+                run_backward(scaled(loss, factor), retain_graph, inputs)
+        elif inputs or not graph.foreign:
+            run_backward(loss if factor is None else scaled(loss, factor), retain_graph, inputs)
         return list(map(grad_of, tensors))
     finally:
-        set_grads(tensors)
-        if others:
-            restore_grads(others, before)
+        for tensor in tensors:
+            tensor.grad = None
+
+
+def may_hide(graph: Survey, tensors: list[Tensor]) -> bool:
+    """Whether a custom function may reach some of `tensors` in a backward pass of its own.
+
+    Autograd would then leave it out of a pass to the leaves that show, or refuse that pass.
+    """
+    if not graph.custom:
+        return False
+    is_partial = len(graph.leaves) < sum(map(_requires_grad, tensors))
+    return is_partial or is_reentrant(graph)
+
+
+@contextmanager
+def _keeping_other_grads(graph: Survey, tensors: list[Tensor], is_wrapped: bool) -> Iterator[None]:
+    """For a pass that may reach other leaves, and hidden parameters of other players."""
+    # Under FSDP, the graph's leaves are gathered stand-ins, whose `.grad` is its business.
+    is_sharded = is_wrapped and dtensor.any_sharded(tensors)
+    others = [x for x in graph.foreign if not (is_sharded and isinstance(x, nn.Parameter))]
+    thread = threading.get_ident()
+    if players := [
+        x for x in every_player.others() if x.thread == thread and x.tensors is not tensors
+    ]:
+        ours = set(map(id, tensors))
+        others += [p for player in players for p in player.tensors if id(p) not in ours]
+    before = {p: p.grad for p in others if p.grad is not None}
+    set_grads(before)
+    if is_wrapped:  # DDP may write into the buckets that these are views of
+        before = {p: grad.clone() if type(grad) is Tensor else grad for p, grad in before.items()}
+    try:
+        yield
+    finally:
+        set_grads([p for p in others if p.grad is not None])
+        restore_grads(before, before.values())
 
 
 def refuse_unreached(parameters: Parameters) -> NoReturn:
@@ -138,12 +159,12 @@ def of_inputs(outputs: list[Tensor], inputs: Any, scale: float | None) -> tuple[
         return tuple(upcast(g) / (scale or 1) for g in found)
 
 
-def _of_other_players() -> list[Tensor]:
-    thread = threading.get_ident()
-    return [p for each in every_player.others() if each.thread == thread for p in each.tensors]
+def is_reentrant(graph: Survey) -> bool:
+    return any(map(_looks_reentrant, set(map(function_of, graph.custom))))
 
 
-def looks_reentrant(node: Any) -> bool:
-    """Whether a custom function's backward runs a backward pass itself, as a checkpoint's does."""
-    code = getattr(inspect.unwrap(function_of(node).backward), "__code__", None)
+@lru_cache(maxsize=256)
+def _looks_reentrant(function: Any) -> bool:
+    """Whether its backward runs a backward pass itself, as a checkpoint's does."""
+    code = getattr(inspect.unwrap(function.backward), "__code__", None)
     return code is not None and {"backward", "enable_grad"} <= set(code.co_names)

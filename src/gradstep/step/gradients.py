@@ -68,12 +68,6 @@ class Gradients:
     withheld: Callable[[], list[Tensor | None]] | None = None
     terms: object = None
 
-    def lend(self, consume: Callable[[], None]) -> "Gradients":
-        """The same tensors, for a step. A source that held `consume` itself would be in a cycle."""
-        lent = Gradients(self.parameters, self.tensors, self.unit, self.examples, self.loss_scale)
-        lent.owned, lent.borrowed, lent.consume = self.owned, self.borrowed, consume
-        return lent
-
     def release(self) -> "Gradients":
         if self.withheld is not None:
             self.tensors, self.withheld = self.withheld(), None

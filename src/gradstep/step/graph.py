@@ -1,7 +1,8 @@
 """What a loss's autograd graph shows before it is differentiated."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,26 +22,31 @@ _KEEP_DTYPE = {
 }
 
 
-class Survey(NamedTuple):
-    leaves: list[Tensor]
+@dataclass(slots=True)
+class Survey:
+    leaves: list[Tensor]  # those that were asked for
+    foreign: list[Tensor]  # and the others
     # The nodes of custom autograd functions. One that runs a backward pass of its own, as a
     # reentrant checkpoint or a reversible block does, reaches leaves that the graph does not show.
     custom: list[Any]
     holds_fp16: bool
 
 
-def survey(outputs: Iterable[Tensor], find_fp16: bool) -> Survey:
+def survey(outputs: Iterable[Tensor], find_fp16: bool, ids: Collection[int] = ()) -> Survey:
     nodes: list[Any] = []
-    leaves, custom, found = [], [], False
+    leaves: list[Tensor] = []
+    foreign: list[Tensor] = []
+    custom, found = [], False
     for output in outputs:
         if output.grad_fn is not None:
             nodes.append(output.grad_fn)
         elif output.requires_grad:
-            leaves.append(output)
+            (leaves if id(output) in ids else foreign).append(output)
     seen = {None, *nodes}
     for node in nodes:
         if (kind := type(node)) is _LEAF:
-            leaves.append(leaf := node.variable)
+            leaf = node.variable
+            (leaves if id(leaf) in ids else foreign).append(leaf)
             found = found or leaf.dtype is torch.float16
             continue
         if kind not in _KEEP_DTYPE:
@@ -48,9 +54,10 @@ def survey(outputs: Iterable[Tensor], find_fp16: bool) -> Survey:
                 custom += [] if is_compiled_region(node) else [node]
                 found = found or (find_fp16 and (saves_fp16(node) or casts_to_fp16(node)))
             if find_fp16 and not found:
-                found = any(each.dtype is torch.float16 for each in outputs_of(node))
+                for output in outputs_of(node):
+                    found = found or output.dtype is torch.float16
         for child, _ in node.next_functions:
             if child not in seen:
                 seen.add(child)
                 nodes.append(child)
-    return Survey(leaves, custom, found and find_fp16)
+    return Survey(leaves, foreign, custom, found and find_fp16)

@@ -25,8 +25,8 @@ class Withheld:
     def __init__(self) -> None:
         self.leaves: list[Tensor] = []
 
-    def note(self, leaves: list[Tensor], ids: frozenset[int]) -> None:
-        self.leaves = [x for x in leaves if id(x) not in ids and isinstance(x, torch.nn.Parameter)]
+    def note(self, leaves: list[Tensor]) -> None:
+        self.leaves = [x for x in leaves if isinstance(x, torch.nn.Parameter)]
         _withholders.add(self)
         watch_steps()
 
@@ -59,8 +59,10 @@ def watch_steps() -> None:
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or "gradstep" in optimizer.param_groups[0]:
+    if torch.compiler.is_compiling() or "gradstep" in (first := optimizer.param_groups[0]):
         return
+    if not open_windows.members and any_tensor(map(grad_of, first["params"])):
+        return  # the usual case, at once
     if suspension.active or any(map(callable, (*args[1:], *kwargs.values()))):
         return  # a closure has yet to run
     theirs = [p for group in optimizer.param_groups for p in group["params"]]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from gradstep.step.engine import Engine
@@ -13,7 +13,8 @@ from gradstep.step.gradients import Gradients
 Overlap = Callable[[Callable[[], Any], Gradients | None, Gradients], None]
 
 
-class Backward(NamedTuple):
+@dataclass(slots=True)
+class Backward:
     """One call of `opt.backward`, or the first half of `opt.minimize`."""
 
     loss: Any  # with a `lot`, a function of a batch
@@ -23,6 +24,9 @@ class Backward(NamedTuple):
     lot: Any = None
     is_last: bool = False  # whether the step follows before any of the user's code
     overlap: Overlap | None = None
+    # The later players' passes. They run before this one's result is added, so that a bad loss of
+    # any player leaves none with a gradient.
+    then: Callable[[], None] | None = None
 
 
 class SourceState(NamedTuple):
@@ -32,11 +36,8 @@ class SourceState(NamedTuple):
 
 class GradientSource(ABC):
     @abstractmethod
-    def accumulate(self, call: Backward) -> AbstractContextManager[None]:
-        """Differentiates on entry, and adds the result on leaving, unless the block raised.
-
-        So when one of several players has a bad loss, none of them keeps a gradient.
-        """
+    def accumulate(self, call: Backward) -> None:
+        """If it raises, nothing has been added."""
 
     @abstractmethod
     def finalize(self) -> Gradients | None:

@@ -6,7 +6,6 @@ from typing import Any, Protocol, runtime_checkable
 
 from gradstep.kernels.element import Rule
 from gradstep.step.accumulator import Accumulator
-from gradstep.step.backward import any_tensor
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
 from gradstep.step.hyperparameters import Hyperparameters
@@ -54,9 +53,7 @@ class Strategy:
 
     def reduce(self, gradients: Gradients | None, hyper: Hyperparameters) -> Gradients | None:
         """From this replica's gradients to those of all replicas, for this process to apply."""
-        if gradients is None or not any_tensor(gradients.release().tensors):
-            return None
-        return gradients
+        return gradients if gradients is None or gradients.withheld is None else gradients.release()
 
     def sync(self) -> None:
         """After the update, brings the new weights to every replica."""

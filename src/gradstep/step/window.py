@@ -6,8 +6,7 @@ pass over memory, so `.grad` holds a placeholder, and the first use of any place
 """
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -64,39 +63,32 @@ class Window:
             return []
         return [window for window in windows_on(self.parameters) if window is not self]
 
-    @contextmanager
-    def vacated(self, show: bool, others: list["Window"] | None = None) -> Iterator[None]:
-        """Inside, neither this window nor its rivals, or `others`, have anything in `.grad`."""
-        others = self.rivals() if others is None else [w for w in others if w is not self]
-        windows = [window for window in (self, *others) if window.shown]
+    def vacate(self) -> Sequence["Window"]:
+        """Takes this window and its rivals out of `.grad`. Returns them, for `reopen`."""
         was_edited = self.was_edited()
-        for window in windows:
-            window.read()
-        for window in windows:
-            window.hide()
+        hidden = hide_all([self, *self.rivals()])
         # `zero_grad(set_to_none=False)` starts afresh, too.
         if was_edited and self.gradients and _are_zero(self.gradients.tensors):
             self.gradients = None
-        try:
-            yield
-        finally:
-            if (show or self in windows) and self.gradients is not None:
-                open_windows.add(self)
-                self.show()
-            else:
-                open_windows.discard(self)
-            for window in windows:
-                if window is not self:
-                    window.show()
+        return hidden
+
+    def reopen(self, hidden: Sequence["Window"], show: bool = True) -> None:
+        if (show or self in hidden) and self.gradients is not None:
+            open_windows.add(self)
+            self.show()
+        else:
+            open_windows.discard(self)
+        for window in hidden:
+            if window is not self:
+                window.show()
 
     def clear(self) -> None:
-        if self.rivals():
-            with self.vacated(show=False):
-                self.gradients = None
-        elif self.shown:
+        if open_windows.members:
+            rivals = hide_all(self.rivals()) if len(open_windows.members) > bool(self.shown) else ()
             self.hide()
+            self.gradients = None
+            self.reopen(rivals)
         self.gradients = None
-        open_windows.members.pop(id(self), None)
 
     def was_edited(self) -> bool:
         return self._is_real and _sum_of_versions(self.shown) != self._versions
@@ -170,12 +162,9 @@ class Window:
         if gradients.unit == gradients.examples and not (
             gradients.owned or self._obstacle(gradients)
         ):
-            for i, (parameter, tensor) in enumerate(
-                zip(parameters, gradients.tensors, strict=True)
-            ):
-                if tensor is not None and i not in self._foreign:
-                    gradients.tensors[i] = _assign(parameter, tensor)
-            return self._mark_real(gradients)
+            self._mark_real(gradients)
+            ours = [tensor is not None for tensor in self.shown]
+            return restore_grads(compress(parameters, ours), compress(self.shown, ours))
         wanted = [t is not None and i not in self._foreign for i, t in enumerate(gradients.tensors)]
         try:
             self._place(wanted)
@@ -216,6 +205,16 @@ class Window:
 
 
 open_windows = Registry[Window]()
+
+
+def hide_all(windows: list[Window]) -> list[Window]:
+    """Returns those that were shown. Rivals share places, so all read before any is taken out."""
+    shown = [window for window in windows if window.shown]
+    for window in shown:
+        window.read()
+    for window in shown:
+        window.hide()
+    return shown
 
 
 def windows_on(parameters: Parameters) -> list[Window]:

@@ -55,6 +55,12 @@ class Overlapped:
     def _arrive(self, missing: set[int], row: int, parameter: Tensor) -> None:
         exchange, gradient, parameter.grad = self._exchange, parameter.grad, None
         with self._lock:
+            if row not in missing:
+                raise RuntimeError(
+                    "a custom autograd function has reached a weight that the rest of the graph "
+                    "uses too, so its gradient was sent too early. Call opt.backward and opt.step "
+                    "in the place of opt.minimize."
+                )
             if self._frees and gradient is not None and gradient.is_cpu and not gradient.is_sparse:
                 gradient = self._reducer.heap.tidy(gradient, row)
             self._arrived[row] = gradient

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+from gradstep.compat.wrappers import has_process_group
 from gradstep.distributed import model_tensors
 from gradstep.distributed.all_reduce import model_sync
 from gradstep.distributed.all_reduce.overlap import Overlapped, is_worth_overlapping
@@ -19,7 +20,6 @@ from gradstep.distributed.ranks import (
     SharedError,
     as_message,
     digest,
-    has_group,
     join_torchrun,
 )
 from gradstep.kernels import checks
@@ -61,7 +61,7 @@ class AllReduce:
         *,
         shared_memory: bool = False,
     ) -> None:
-        if not has_group():
+        if not has_process_group():
             join_torchrun()
         self._ranks, self.shard = Ranks(group), bool(shard)
         self.shared_memory = bool(shared_memory)
@@ -148,7 +148,7 @@ class _Rank(Strategy):
         weights = [header.examples for header in exchange.headers]
         model_sync.average_statistics(self._ranks, parameters.statistics, weights)
         self._exchange, self._has_new_weights, self._must_compare = None, self.replicas.shard, False
-        return super().reduce(total, hyper)
+        return total if any(tensor is not None for tensor in total.tensors) else None
 
     def sync(self) -> None:
         if self._has_new_weights:

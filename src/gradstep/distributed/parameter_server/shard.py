@@ -1,6 +1,5 @@
 """One server's tensors, and the two passes over them."""
 
-import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -131,7 +130,7 @@ class _Part:
         names, groups = ([each[row] for row in weights] for each in (player.names, player.groups))
         (parameters := Parameters()).assign(list(weights.values()), names, groups)  # type: ignore[arg-type]
         # The chief keeps the loss scale and the counts that matter, for all servers.
-        progress = Progress(LossScaler(None, is_fixed=False), max_skips=sys.maxsize)
+        progress = Progress(LossScaler(None, is_fixed=False), max_skips=2**53)
         self.engine = Engine(State(parameters, player.backend, sharding), progress)
 
     def in_order(self, gradients: dict[int, Packed]) -> list[Tensor | None]:
