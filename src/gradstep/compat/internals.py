@@ -38,6 +38,7 @@ tree_map_only = find(".utils._pytree:tree_map_only")
 # The address of a C function that takes a tensor's PyObject to its `data_ptr`, or 0.
 DATA_PTR = find("._C._dynamo.guards:_torchinductor_pyobject_tensor_data_ptr", 0)
 
+increment_versions = find("._C:_increment_version", torch.autograd.graph.increment_version)
 version_of = attrgetter("_version")
 gradient_hooks_of = attrgetter("_backward_hooks")
 accumulate_hooks_of = attrgetter("_post_accumulate_grad_hooks")

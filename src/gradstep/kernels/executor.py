@@ -17,6 +17,7 @@ from gradstep.kernels.trace import Program
 # The columns of a table's statistics, each of a gradient that is still scaled.
 NORM, SUM_ABS, MAX_ABS = range(3)
 
+Statistics = NDArray[np.float64] | Tensor | bytes  # as bytes, they are the quickest to copy
 AddressReader = Callable[[list[Tensor]], bytes]
 
 
@@ -87,7 +88,7 @@ class Executor(ABC):
         return [(variant, True) for variant in self.variants] + [(v, False) for v in idle]
 
     @abstractmethod
-    def measure(self) -> tuple[float | Tensor, NDArray[np.float64] | Tensor]:
+    def measure(self) -> tuple[float | Tensor, Statistics]:
         """Pass 1: the norm over these rows, and fresh statistics that are zero in other rows.
 
         Both are float64. They are tensors where reading them would mean waiting for a device.

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradstep.kernels.executor import NORM
+from gradstep.kernels.executor import NORM, Statistics
 
-Part = tuple[float | Tensor, NDArray[np.float64] | Tensor]
+Part = tuple[float | Tensor, Statistics]
 
 
 class Measurement:
@@ -18,7 +18,7 @@ class Measurement:
 
     __slots__ = ("_arrived", "_host_norm", "_statistics", "norm", "ready")
 
-    def __init__(self, norm: float | Tensor, statistics: NDArray[np.float64] | Tensor) -> None:
+    def __init__(self, norm: float | Tensor, statistics: Statistics) -> None:
         self.norm = self._host_norm = norm
         self._statistics = statistics
         self._arrived: torch.cuda.Event | None = None
@@ -36,7 +36,7 @@ class Measurement:
 
     def read_statistics(self) -> NDArray[np.float64]:
         self.read_norm()  # the reader may be on another stream
-        statistics = self._statistics
+        statistics = _as_array(self._statistics)
         return statistics.cpu().numpy() if isinstance(statistics, Tensor) else statistics
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,13 +46,19 @@ class Measurement:
 
 def merge(parts: Sequence[Part], reduce: Callable[[Tensor], Tensor] | None) -> Measurement:
     """Joins the findings of several executors and then, through `reduce`, of several ranks."""
-    found = [torch.as_tensor(statistics) for _, statistics in parts]
+    found = [torch.as_tensor(_as_array(statistics)) for _, statistics in parts]
     device = max((statistics.device for statistics in found), key=lambda d: d.type != "cpu")
     statistics = torch.stack([x.to(device, non_blocking=True) for x in found]).sum(0)
     if reduce is not None:
         statistics = reduce(statistics)
     norm = safe_norm(statistics[:, NORM])
     return Measurement(norm.item() if norm.is_cpu else norm, statistics)
+
+
+def _as_array(statistics: Statistics) -> NDArray[np.float64] | Tensor:
+    if isinstance(statistics, bytes):
+        return np.frombuffer(bytearray(statistics)).reshape(-1, 3)
+    return statistics
 
 
 def join_shards(statistics: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ class Table:
         self.inputs = Inputs(len(rows), *scalars)
         self._scalar_format = struct.Struct(f"{self.inputs.scalars.size}d")
         self._scalars: list[float] = []
+        self._unscale = 0.0
 
         self._tensors = [t for row in rows for t in row.tensors if t is not None]
         self._guard = checks.guard(self._tensors)
@@ -70,7 +71,8 @@ class Table:
 
     def set_scalars(self, scalars: list[float], unscale: float) -> None:
         """Takes the scalars of all groups, one group after the other."""
-        self.inputs.unscale[0] = unscale
+        if unscale != self._unscale:
+            self.inputs.unscale[0] = self._unscale = unscale
         if scalars is not self._scalars:
             self._scalar_format.pack_into(self.inputs.scalars.data, 0, *scalars)
             self._scalars = scalars

@@ -167,7 +167,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _final_gradients(self) -> Gradients | None:
         gradients = self._supplied or self._source.finalize()
-        if gradients is not None and hasattr(self, "found_inf"):  # a GradScaler has called us
+        if "found_inf" in vars(self) and gradients is not None:  # a GradScaler has called us
             scale = getattr(self, "grad_scale", None)
             gradients.unit /= 1 if scale is None else float(scale)
         elif self._warns_of_fp16 and gradients is not None and gradients.is_raw:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from gradstep.compat.internals import children_of, parameters_of
 from gradstep.kernels import backends
 from gradstep.optim.owners import find_owners
 from gradstep.optim.selection import Selection, named_parameters, unpack
-from gradstep.step.identity import IdentityGuard, same_objects
+from gradstep.step.identity import IdentityGuard
 from gradstep.step.parameters import Parameters, check_trainable
 from gradstep.step.running_statistics import StatisticsGuard
 
@@ -74,7 +75,7 @@ class GroupedParameters(Parameters):
         for group in groups:
             parameters += group["params"]
             sizes.append(len(parameters))
-        if sizes != self._sizes or not same_objects(parameters, self.tensors):
+        if sizes != self._sizes or not all(map(is_, parameters, self.tensors)):
             if len(set(map(id, parameters))) < len(parameters):
                 raise ValueError("a parameter stands twice in param_groups")
             self._sizes = sizes

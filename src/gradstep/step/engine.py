@@ -1,12 +1,13 @@
 """The two passes from a final gradient to new weights, and everything that they change."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
+from gradstep.compat.internals import increment_versions
 from gradstep.kernels.measurement import Measurement
 from gradstep.step.gradients import Gradients
 from gradstep.step.hyperparameters import Hyperparameters
@@ -36,7 +37,7 @@ class Engine:
         """Pass 1: the norms of the gradients, which also show whether they are finite."""
         if gradients is None:
             return None
-        state, present = self.state, [gradient is not None for gradient in gradients.tensors]
+        state, present = self.state, list(map(is_not, gradients.tensors, repeat(None)))
         unscale = gradients.unscale()
         try:
             table = state.prepare(hyper, present, first=self.progress.updates == 0)
@@ -65,7 +66,7 @@ class Engine:
         self.pending = self.learning_rates, gradients.loss_scale is not None
         self.learning_rates = hyper.learning_rates
         # Kernels write behind autograd's back, so graphs and casts of the old weights must go.
-        increment_version(compress(self.parameters.tensors, present))
+        increment_versions(compress(self.parameters.tensors, present))
         torch.clear_autocast_cache()
         table.update(measurement)
         if self.observer is not None:

@@ -74,14 +74,18 @@ class State:
             spread = gradients.spreads and gradients.spreads[i]
             column.copy_(spread) if isinstance(spread, Tensor) else column.zero_()
         self._counted = steps, self._increments, self._shared_steps
-        self._count(1)
+        steps += self._increments
+        if self._shared_steps:
+            self._count_shared(1)
 
     def commit(self) -> None:
         self._created, self._counted = [], None
 
     def roll_back(self) -> None:
         if self._counted is not None:
-            self._count(-1)
+            steps, increments, _ = self._counted
+            steps -= increments
+            self._count_shared(-1)
         for parameter, key in self._created:
             self.entries.get(parameter, {}).pop(key, None)
             if not self.entries.get(parameter):
@@ -101,9 +105,8 @@ class State:
         """A copy builds its own table: this one holds addresses."""
         return State, (self.parameters, self.backend, self.sharding), {"entries": self.entries}
 
-    def _count(self, sign: int) -> None:
+    def _count_shared(self, sign: int) -> None:
         steps, increments, shared = self._counted
-        (np.add if sign > 0 else np.subtract)(steps, increments, steps)
         for i, step in shared.items():
             steps[i] = float(step.add_(sign * increments[i]))
 

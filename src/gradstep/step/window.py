@@ -8,6 +8,7 @@ pass over memory, so `.grad` holds a placeholder, and the first use of any place
 import weakref
 from collections.abc import Sequence
 from itertools import compress
+from operator import is_
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from gradstep.compat import dtensor
 from gradstep.compat.internals import foreach_mul_, make_wrapper_subclass, tree_map_only, version_of
 from gradstep.step.backward import any_tensor, grad_of, restore_grads, set_grads
 from gradstep.step.gradients import Gradients
-from gradstep.step.identity import same_objects
 from gradstep.step.parameters import Parameters
 from gradstep.step.players import Registry
 
@@ -83,11 +83,13 @@ class Window:
                 window.show()
 
     def clear(self) -> None:
-        if open_windows.members:
-            rivals = hide_all(self.rivals()) if len(open_windows.members) > bool(self.shown) else ()
+        members = open_windows.members
+        if members:
+            members.pop(id(self), None)
+            rivals = hide_all(self.rivals()) if members else ()
             self.hide()
-            self.gradients = None
-            self.reopen(rivals)
+            for window in rivals:
+                window.show()
         self.gradients = None
 
     def was_edited(self) -> bool:
@@ -101,7 +103,7 @@ class Window:
         now = list(map(grad_of, gradients.parameters))
         for i in self._foreign:
             now[i] = None
-        if same_objects(now, self.shown):
+        if all(map(is_, now, self.shown)):
             return gradients
         if not self._is_real and any(type(x) not in (Placeholder, type(None)) for x in now):
             self.reveal()  # a gradient that the user has put there is a true one
@@ -200,7 +202,8 @@ class Window:
             parameters = self.gradients.parameters
             if self._foreign:
                 parameters = [p for i, p in enumerate(parameters) if i not in self._foreign]
-            set_grads(parameters)
+            for parameter in parameters:
+                parameter.grad = None
         self.shown, self._is_real = [], False
 
 
@@ -237,7 +240,7 @@ def _assign(parameter: Tensor, gradient: Any) -> Any:
 
 
 def _sum_of_versions(tensors: list[Tensor | None]) -> int:
-    return sum([version_of(tensor) for tensor in tensors if tensor is not None])
+    return sum(map(version_of, [tensor for tensor in tensors if tensor is not None]))
 
 
 def _are_zero(tensors: list[Tensor | None]) -> bool:

@@ -73,14 +73,14 @@ class NumbaExecutor(Executor):
 
         return read
 
-    def measure(self) -> tuple[float, NDArray[np.float64]]:
+    def measure(self) -> tuple[float, bytes]:
         key = self.inputs.widened, self.inputs.some_idle
         if key not in self._launches:
             self._launches[key] = self._compile()
         measures, self._updates = self._launches[key]
         for launch in measures:
             launch()
-        return self._total(), self._statistics.copy()
+        return self._total(), self._statistics.tobytes()
 
     def update(self, norm: float | Tensor) -> None:
         self._norm.value = norm = float(norm)
