@@ -98,6 +98,17 @@ def test_one_gradient_can_be_cancelled_or_added_to(loss_scale):
     assert (a.item(), b.item(), c.item()) == (0, -11, -10)
 
 
+def test_a_parameter_that_was_unfrozen_shows_its_gradient_too():
+    early, late = vector(0.0), vector(0.0).requires_grad_(False)
+    opt = gs.SGD([early, late], lr=1, loss_scale=4)
+    for _ in range(2):
+        opt.backward(8 * (early + late).sum())
+        clip_grad_value_([early, late], 1)
+        opt.step()
+        late.requires_grad_(True)
+    assert (early.item(), late.item()) == (-2, -1)
+
+
 def test_a_grad_that_no_step_has_applied_raises():
     """Case 57."""
     w = vector(0.0)

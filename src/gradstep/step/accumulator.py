@@ -91,6 +91,7 @@ class Accumulator(GradientSource):
         new = Gradients(parameters.tensors, [], weight / (scale or 1), examples, scale)
         if wrapping is not None:
             return self._differentiate_wrapped(loss, weight, new, graph, call, wrapping)
+        self._is_unreduced = False
         if not (graph.leaves or graph.custom):
             backward.refuse_unreached(parameters)
         arguments = loss, scale, graph, parameters.tensors, call.retain_graph

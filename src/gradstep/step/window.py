@@ -7,7 +7,7 @@ pass over memory, so `.grad` holds a placeholder, and the first use of any place
 
 import weakref
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, count, repeat
 from operator import is_
 from typing import Any
 
@@ -170,18 +170,21 @@ class Window:
         wanted = [t is not None and i not in self._foreign for i, t in enumerate(gradients.tensors)]
         try:
             self._place(wanted)
-        except (RuntimeError, ValueError):  # parameters were added, moved or cast
-            self._placeholders = list(map(self._new_placeholder, range(len(parameters))))
+        except (RuntimeError, ValueError):  # parameters were added, unfrozen, moved or cast
+            self._placeholders = list(map(self._new_placeholder, count(), wanted))
             self._place(wanted)
 
     def _place(self, wanted: list[bool]) -> None:
         pairs = zip(self._placeholders, wanted, strict=True)
         self.shown = [placeholder if here else None for placeholder, here in pairs]
-        set_grads(compress(self.parameters.tensors, wanted), compress(self.shown, wanted))
+        placeholders = list(compress(self.shown, wanted))
+        if any(map(is_, placeholders, repeat(None))):
+            raise ValueError("a parameter has no placeholder yet")
+        set_grads(compress(self.parameters.tensors, wanted), placeholders)
 
-    def _new_placeholder(self, index: int) -> Any:
+    def _new_placeholder(self, index: int, is_wanted: bool) -> Any:
         like = self.parameters.tensors[index]
-        if torch.nn.parameter.is_lazy(like) or not like.requires_grad:
+        if not is_wanted and (torch.nn.parameter.is_lazy(like) or not like.requires_grad):
             return None
         dtype = like.grad_dtype or like.dtype
         placeholder = make_wrapper_subclass(
