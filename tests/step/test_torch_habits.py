@@ -109,6 +109,92 @@ def test_a_parameter_that_was_unfrozen_shows_its_gradient_too():
     assert (early.item(), late.item()) == (-2, -1)
 
 
+def two_passes(opt, loss):
+    for _ in range(2):
+        opt.backward(loss(), 1)
+
+
+@pytest.mark.parametrize("end", ["step", "zero_grad"])
+def test_a_kept_grad_never_turns_into_a_later_one(end):
+    w = vector(0.0)
+    opt = gs.SGD([w], lr=1)
+    two_passes(opt, w.sum)
+    kept = w.grad
+    getattr(opt, end)()
+    two_passes(opt, w.sum)
+    with pytest.raises(RuntimeError, match="clone"):
+        w.grad - kept
+    assert w.grad.item() == 1
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_one_grad_can_be_assigned_to_another(reads):
+    a, b = vector(0.0), vector(0.0)
+    opt = gs.SGD([a, b], lr=1)
+    two_passes(opt, lambda: (a + 7 * b).sum())
+    a.grad, b.grad = b.grad, a.grad
+    assert not reads or a.grad.item() == 7
+    opt.step()
+    assert (a.item(), b.item()) == (-7, -1)
+
+
+def test_a_call_that_goes_around_the_placeholder_finds_memory_and_no_plausible_value():
+    w, other = vector(0.0), torch.zeros(1)
+    opt = gs.SGD([w], lr=1)
+    two_passes(opt, w.sum)
+    other.data = w.grad
+    assert other.isnan().all()
+
+
+def test_assigning_zeros_starts_afresh():
+    w = vector(0.0)
+    opt = gs.SGD([w], lr=1)
+    two_passes(opt, w.sum)
+    w.grad = torch.zeros_like(w)
+    two_passes(opt, lambda: 6 * w.sum())
+    opt.step()
+    assert w.item() == -6
+
+
+def test_a_parameter_that_joins_before_the_step_brings_its_grad():
+    a, b = vector(0.0), vector(0.0)
+    opt = gs.SGD([a], lr=1)
+    two_passes(opt, a.sum)
+    opt.add_param_group({"params": [b]})
+    b.grad = torch.full_like(b, 3)
+    opt.step()
+    assert (a.item(), b.item()) == (-1, -3)
+
+
+def test_a_chain_of_players_that_share_weights_loses_no_gradient():
+    a, b = vector(0.0), vector(0.0)
+    players = [gs.SGD(own, lr=1) for own in ([a], [a, b], [b])]
+    for opt in players:
+        opt.backward((a + b).sum())
+    for opt in players:
+        opt.step()
+    assert (a.item(), b.item()) == (-2, -2)
+
+
+def test_the_average_can_be_swapped_into_a_model_that_was_widened():
+    model = nn.ParameterList([vector(0.0)])
+    opt = gs.SGD(model, lr=1, average=0.5)
+    opt.minimize(model[0].sum())
+    model.double()
+    with opt.averaged():
+        assert model[0].item() == opt.state[model[0]]["average"].item() != -1
+
+
+def test_a_rule_cannot_name_a_state_as_the_library_does():
+    class Clashing(gs.Optimizer):
+        @staticmethod
+        def rule(w, g, average, *, lr):
+            return w - lr * g, average + g
+
+    with pytest.raises(TypeError, match="stores 'average' itself"):
+        Clashing([vector(0.0)], {"lr": 1})
+
+
 def test_a_grad_that_no_step_has_applied_raises():
     """Case 57."""
     w = vector(0.0)

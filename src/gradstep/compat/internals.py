@@ -42,7 +42,6 @@ increment_versions = find("._C:_increment_version", torch.autograd.graph.increme
 version_of = attrgetter("_version")
 gradient_hooks_of = attrgetter("_backward_hooks")
 accumulate_hooks_of = attrgetter("_post_accumulate_grad_hooks")
-make_wrapper_subclass = find(":Tensor._make_wrapper_subclass")
 
 
 class _SlowTensorGuards:

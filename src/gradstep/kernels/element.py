@@ -49,6 +49,8 @@ class Rule(NamedTuple):
         keywords = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
         if len(positional) < 2 or "lr" not in keywords:
             raise TypeError("a rule's signature is (w, g, *state, *, lr, **hyperparameters)")
+        if taken := {"average", "gradient", "master", "step"}.intersection(positional[2:]):
+            raise TypeError(f"gradstep stores {min(taken)!r} itself: rename that state of the rule")
         flags = [
             name
             for name, annotation in keywords.items()

@@ -279,8 +279,10 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError("a private optimizer has no gradients(): they have had no noise yet")
         self._parameters.follow(self.param_groups)
         if (gradients := self._source.state_dict().accumulated) is None:
-            tensors = self._parameters.tensors
+            tensors, rivals = self._parameters.tensors, hide_all(windows_on(self._parameters))
             gradients = Gradients(tensors, list(map(backward.grad_of, tensors)))
+            for window in rivals:
+                window.show()
         unscale, copies = (
             gradients.unscale(),
             zip(self._parameters.names, gradients.copies(), strict=True),

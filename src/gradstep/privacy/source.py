@@ -25,9 +25,10 @@ from gradstep.step.accumulator import warn_at_users_line
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
 from gradstep.step.graph import survey
+from gradstep.step.placeholder import Placeholder
 from gradstep.step.source import Backward, GradientSource, SourceState
 from gradstep.step.suspension import suspension
-from gradstep.step.window import Placeholder, Window
+from gradstep.step.window import Window
 
 _NEVER_EMPTY = 64  # the chance that such a lot is empty is below 1e-27
 _CHANGED = "parameters were frozen, added or moved between backward and step"

@@ -19,9 +19,10 @@ from gradstep.step.backward import any_tensor, grad_of, restore_grads, set_grads
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Buffers, Gradients
 from gradstep.step.graph import Survey, survey
+from gradstep.step.placeholder import Placeholder
 from gradstep.step.source import Backward, GradientSource, SourceState
 from gradstep.step.suspension import suspension
-from gradstep.step.window import Placeholder, Window, open_windows
+from gradstep.step.window import Window, open_windows
 
 PER_REPLICA = "it is one replica's part of the gradient, and an edit would not do what it says"
 

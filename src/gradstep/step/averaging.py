@@ -19,8 +19,7 @@ def swapped(parameters: Sequence[Tensor], entries: Entries) -> Iterator[None]:
     token, averaged, averages = object(), [], []
     for parameter in parameters:
         if (average := entries.get(parameter, {}).get("average")) is not None:
-            if average.dtype is not parameter.dtype:
-                largest = torch.finfo(parameter.dtype).max
+            if (largest := torch.finfo(parameter.dtype).max) < torch.finfo(average.dtype).max:
                 average = average.clamp(-largest, largest)
             averaged.append(parameter)
             averages.append(average)

@@ -5,9 +5,8 @@ in torch. After a single unscaled pass, that is autograd's own tensor. Otherwise
 pass over memory, so `.grad` holds a placeholder, and the first use of any placeholder pays for it.
 """
 
-import weakref
 from collections.abc import Sequence
-from itertools import compress, count, repeat
+from itertools import compress
 from operator import is_
 from typing import Any
 
@@ -15,34 +14,16 @@ import torch
 from torch import Tensor
 
 from gradstep.compat import dtensor
-from gradstep.compat.internals import foreach_mul_, make_wrapper_subclass, tree_map_only, version_of
-from gradstep.step.backward import any_tensor, grad_of, restore_grads, set_grads
+from gradstep.compat.internals import foreach_mul_, version_of
+from gradstep.step.backward import any_tensor, grad_of, restore_grads
 from gradstep.step.gradients import Gradients
 from gradstep.step.parameters import Parameters
+from gradstep.step.placeholder import Placeholder, Placeholders
 from gradstep.step.players import Registry
 
 _CONTENDED = "two optimizers have each accumulated a gradient for it"
 _UNCOUNTED = "no backward call has counted its examples yet"
-
-
-class Placeholder(Tensor):
-    """Stands in `.grad`, and turns into the true gradient when anything is done with it."""
-
-    window: "weakref.ref[Window]"
-    row: int
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = tree_map_only(Placeholder, _resolve, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return cls.__torch_function__(function, types, args, kwargs)
+_EDITED = -1  # no sum of versions
 
 
 class Window:
@@ -55,7 +36,7 @@ class Window:
         self._is_real = False  # whether those are the gradients themselves
         self._versions = 0  # their sum, when they were shown
         self._foreign: set[int] = set()  # where `.grad` is another optimizer's
-        self._placeholders: list[Placeholder] = []
+        self._placeholders = Placeholders()
 
     def rivals(self) -> list["Window"]:
         """The other optimizers' open windows on any of our parameters."""
@@ -65,7 +46,7 @@ class Window:
 
     def vacate(self) -> Sequence["Window"]:
         """Takes this window and its rivals out of `.grad`. Returns them, for `reopen`."""
-        was_edited = self.was_edited()
+        was_edited = self.read() is not None and self.was_edited()
         hidden = hide_all([self, *self.rivals()])
         # `zero_grad(set_to_none=False)` starts afresh, too.
         if was_edited and self.gradients and _are_zero(self.gradients.tensors):
@@ -100,32 +81,52 @@ class Window:
         gradients = self.gradients
         if gradients is None or not self.shown:
             return gradients
+        if gradients.parameters is not self.parameters.tensors:
+            self._follow_added_parameters(gradients)
         now = list(map(grad_of, gradients.parameters))
         for i in self._foreign:
             now[i] = None
         if all(map(is_, now, self.shown)):
             return gradients
+        pairs = enumerate(zip(gradients.parameters, now, strict=True))
+        if moved := {p: grad for i, (p, grad) in pairs if self._was_moved(grad, p, i)}:
+            restore_grads(moved, [placeholder.resolve() for placeholder in moved.values()])
+            return self.read()
         if not self._is_real and any(type(x) not in (Placeholder, type(None)) for x in now):
-            self.reveal()  # a gradient that the user has put there is a true one
+            self._reveal(gradients)  # a gradient that the user has put there is a true one
             return self.read()
         had_any = any_tensor(gradients.tensors)
         for i, grad in enumerate(now):
             if i not in self._foreign and (self._is_real or grad is None):
                 gradients.tensors[i] = grad
-        self.shown = now
+        self.shown, self._versions = now, _EDITED
         if had_any and not any_tensor(gradients.tensors):
             self.gradients, self.shown, self._is_real = None, [], False
             open_windows.discard(self)
         return self.gradients
 
+    def _follow_added_parameters(self, gradients: Gradients) -> None:
+        added = len(self.parameters.tensors) - len(gradients.parameters)
+        if added >= 0 and all(map(is_, gradients.parameters, self.parameters.tensors)):
+            gradients.align(self.parameters.tensors)
+            self.shown += [None] * added
+
+    def _was_moved(self, grad: Any, parameter: Tensor, row: int) -> bool:
+        """Whether it is a placeholder that the user has assigned, and no window."""
+        if type(grad) is not Placeholder or grad is self.shown[row]:
+            return False
+        return grad.owner != id(parameter) or grad.maker == id(self._placeholders)
+
+    def _lookup(self, row: int) -> Tensor | None:
+        if self.gradients is None or not self.shown:
+            return None
+        if not self._is_real:
+            self._reveal(self.gradients)
+        return self.shown[row]
+
     @torch.no_grad()
-    def reveal(self) -> None:
+    def _reveal(self, gradients: Gradients) -> None:
         """Puts the true gradients in the place of the placeholders."""
-        gradients = self.gradients
-        if gradients is None or not self.shown:
-            raise RuntimeError("this .grad was cleared by a step: clone it to keep it")
-        if self._is_real:
-            return
         if reason := self._obstacle(gradients):
             raise RuntimeError(
                 f"a .grad cannot be used between this opt.backward and its step, because {reason}. "
@@ -139,7 +140,7 @@ class Window:
         gradients.unit = gradients.examples
         gradients.give_up_buffers()
         for i, (parameter, grad) in enumerate(zip(gradients.parameters, now, strict=True)):
-            if isinstance(grad, Placeholder):
+            if type(grad) is Placeholder and not self._was_moved(grad, parameter, i):
                 gradients.tensors[i] = _assign(parameter, gradients.tensors[i])
         self._mark_real(gradients)
 
@@ -168,30 +169,7 @@ class Window:
             ours = [tensor is not None for tensor in self.shown]
             return restore_grads(compress(parameters, ours), compress(self.shown, ours))
         wanted = [t is not None and i not in self._foreign for i, t in enumerate(gradients.tensors)]
-        try:
-            self._place(wanted)
-        except (RuntimeError, ValueError):  # parameters were added, unfrozen, moved or cast
-            self._placeholders = list(map(self._new_placeholder, count(), wanted))
-            self._place(wanted)
-
-    def _place(self, wanted: list[bool]) -> None:
-        pairs = zip(self._placeholders, wanted, strict=True)
-        self.shown = [placeholder if here else None for placeholder, here in pairs]
-        placeholders = list(compress(self.shown, wanted))
-        if any(map(is_, placeholders, repeat(None))):
-            raise ValueError("a parameter has no placeholder yet")
-        set_grads(compress(self.parameters.tensors, wanted), placeholders)
-
-    def _new_placeholder(self, index: int, is_wanted: bool) -> Any:
-        like = self.parameters.tensors[index]
-        if not is_wanted and (torch.nn.parameter.is_lazy(like) or not like.requires_grad):
-            return None
-        dtype = like.grad_dtype or like.dtype
-        placeholder = make_wrapper_subclass(
-            Placeholder, like.shape, dtype=dtype, device=like.device
-        )
-        placeholder.window, placeholder.row = weakref.ref(self), index
-        return placeholder
+        self.shown = self._placeholders.place(parameters, wanted, self._lookup)
 
     def _mark_real(self, gradients: Gradients) -> None:
         self.shown = list(gradients.tensors)
@@ -216,8 +194,9 @@ open_windows = Registry[Window]()
 def hide_all(windows: list[Window]) -> list[Window]:
     """Returns those that were shown. Rivals share places, so all read before any is taken out."""
     shown = [window for window in windows if window.shown]
-    for window in shown:
-        window.read()
+    for window in shown:  # a rival's rivals would lose the places that they share with it
+        shown += [rival for rival in window.rivals() if rival.shown and rival not in shown]
+    shown = [window for window in shown if window.read() is not None]
     for window in shown:
         window.hide()
     return shown
@@ -227,12 +206,6 @@ def windows_on(parameters: Parameters) -> list[Window]:
     if not open_windows.members:
         return []
     return [w for w in open_windows.others() if not parameters.ids.isdisjoint(w.parameters.ids)]
-
-
-def _resolve(placeholder: Placeholder) -> Tensor | None:
-    window = placeholder.window() or Window(Parameters())
-    window.reveal()
-    return window.shown[placeholder.row]
 
 
 def _assign(parameter: Tensor, gradient: Any) -> Any:
