@@ -61,5 +61,5 @@ def test_the_manuals_table(start):
 
 def test_glow_adam2_takes_towers_or_servers():
     towers = gs.Towers(model := mlp(), ["cpu", "cpu"])
-    with pytest.raises(ValueError, match="not both"):
+    with pytest.raises(ValueError, match="cannot take both"):
         gs.GlowAdam2(model, replicas=gs.ParameterServer("both", workers=1, towers=towers))

@@ -9,8 +9,8 @@ import sys
 
 import torch
 import triton
+from rules.test_custom_rules import every_operation
 from support import RULES
-from test_custom_rules import every_operation
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 

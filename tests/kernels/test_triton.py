@@ -32,10 +32,9 @@ gpu = pytest.mark.gpu
 
 def test_every_rule_and_dtype_compiles_with_wide_accesses():
     program = Path(__file__).with_name("compile_for_gpus.py")
+    env = WITHOUT_INTERPRETER | {"PYTHONPATH": os.pathsep.join(sys.path)}
     compilers = [
-        subprocess.Popen(
-            [sys.executable, program, sm], env=WITHOUT_INTERPRETER, stdout=subprocess.PIPE
-        )
+        subprocess.Popen([sys.executable, program, sm], env=env, stdout=subprocess.PIPE)
         for sm in ("80", "90")
     ]
     for output in [compiler.communicate()[0] for compiler in compilers]:

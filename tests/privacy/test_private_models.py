@@ -266,7 +266,8 @@ def test_a_gan_with_a_private_discriminator(form):
 
     for steps in 1, 2:
         assert g_opt.minimize(F.softplus(-critic(generator(torch.randn(9, 3)))).mean()).applied
+        fakes.clear()  # the first is the real batch's, and later ones are the check's
         found = d_opt.sum_of(function, real := torch.randn(6, 2, 4), form)
-        examples = example_gradients(critic, losses_of, real, fakes[-1].detach())
+        examples = example_gradients(critic, losses_of, real, fakes[0].detach())
         assert_near(found, clipped_sum(examples, 0.5))
         assert generator[2].num_batches_tracked == 2 * steps

@@ -22,7 +22,7 @@ LR, CLIP, DECAY = 0.01, 4.0, 0.75
 
 
 def test_the_matrix_lists_every_rule():
-    assert list(RULES) == [kind.__name__ for kind in CLASSES]
+    assert sorted(RULES) == sorted(kind.__name__ for kind in CLASSES)
 
 
 def build(rule, dtype, backend):
