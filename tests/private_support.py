@@ -60,7 +60,7 @@ class Engine:
 class Recorder(gs.Optimizer):
     """Leaves the weights alone, and keeps a step's sum. Each lot holds all the examples."""
 
-    def rule(w, g, gradient, *, lr):
+    def rule(w, g, last, *, lr):
         return w, g
 
     def __init__(self, model, examples, clip, per_tensor=False, **options):
@@ -71,7 +71,7 @@ class Recorder(gs.Optimizer):
         for lot in self.privacy.loader(dataset, **options):
             FORMS[form](self, function, lot)
         weights = [p for p in self.param_groups[0]["params"] if p.requires_grad]
-        return [self.state[p]["gradient"].double() * len(dataset) for p in weights]
+        return [self.state[p]["last"].double() * len(dataset) for p in weights]
 
 
 def loop_over(opt, function, lot):

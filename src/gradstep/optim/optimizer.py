@@ -166,7 +166,9 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def _final_gradients(self) -> Gradients | None:
-        gradients = self._supplied or self._source.finalize()
+        if self._supplied is not None:
+            return self._supplied if self._supplied.examples else None
+        gradients = self._source.finalize()
         if "found_inf" in vars(self) and gradients is not None:  # a GradScaler has called us
             scale = getattr(self, "grad_scale", None)
             gradients.unit /= 1 if scale is None else float(scale)

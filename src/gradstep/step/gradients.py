@@ -168,7 +168,8 @@ def from_caller(
     pairs = zip(parameters.names, parameters.tensors, strict=True)
     tensors = [given.get(name) if parameter.requires_grad else None for name, parameter in pairs]
     tensors = [None if x is None else x.detach() for x in tensors]  # which resolves a placeholder
-    weight = (accumulated and accumulated.examples) or 1.0  # among replicas
+    # Among replicas, one that has no gradient must not count.
+    weight = (accumulated and accumulated.examples) or float(bool(_present(tensors)))
     scale = accumulated.loss_scale if accumulated else loss_scale
     return Gradients(parameters.tensors, tensors, weight, weight, scale, borrowed=True)
 
