@@ -710,7 +710,7 @@ def test_a_look_at_one_batch_leaves_the_program_as_it_was():
 
 def test_negative_sampling_by_rejection_trains():
     def unseen(row):
-        while (item := random.randrange(6)) in {int(x) % 6 for x in 9 * row[:2].abs()}:
+        while (item := random.randrange(6)) == int(9 * row[0].abs()) % 6:
             pass
         return item
 

@@ -266,8 +266,9 @@ def test_a_gan_with_a_private_discriminator(form):
 
     for steps in 1, 2:
         assert g_opt.minimize(F.softplus(-critic(generator(torch.randn(9, 3)))).mean()).applied
-        fakes.clear()  # the first is the real batch's, and later ones are the check's
+        fakes.clear()
         found = d_opt.sum_of(function, real := torch.randn(6, 2, 4), form)
-        examples = example_gradients(critic, losses_of, real, fakes[0].detach())
+        fake = next(x for x in fakes if len(x) == 6)  # the others are the check's
+        examples = example_gradients(critic, losses_of, real, fake.detach())
         assert_near(found, clipped_sum(examples, 0.5))
         assert generator[2].num_batches_tracked == 2 * steps

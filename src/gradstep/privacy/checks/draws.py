@@ -99,11 +99,12 @@ class Draws:
         """A single draw at another level lets a rejection loop end, and leaves later ones alone."""
         self._counts[kind] += 1
         stalls, rest = divmod(self._counts[kind], self._patience[kind])
-        return (
-            self._level
-            if rest
-            else (self._level + 0.618 * (1 + stalls // (self._examples + 1))) % 1
-        )
+        if rest:
+            return self._level
+        # More stalls than examples mean that one rejects that level too. It alone gets a third, and
+        # after many such rounds new ones, since a refusal is better than a loop with no end.
+        rounds, rest = divmod(stalls, self._examples + 1)
+        return (self._level + 0.618 * (1 if rest else max(2, rounds - 6))) % 1
 
 
 def is_random(operation: Any) -> bool:
