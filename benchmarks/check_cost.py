@@ -31,8 +31,8 @@ def timed_trials() -> list[float]:
         leave(trial, *error)
         seconds[-1] += time.perf_counter()
 
-    def probing(tape):
-        started, found = time.perf_counter(), probe(tape)
+    def probing(graph):
+        started, found = time.perf_counter(), probe(graph)
         if suspension.active:
             seconds[-1] -= time.perf_counter() - started
         return found

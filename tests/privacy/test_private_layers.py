@@ -466,7 +466,7 @@ def test_a_complex_filter():
 def test_common_models_are_probed_once(monkeypatch):
     probes, probe = [], gs.privacy.per_example.batch_layout.probe
     monkeypatch.setattr(
-        gs.privacy.per_example.batch_layout, "probe", lambda tape: probes.append(1) or probe(tape)
+        gs.privacy.per_example.batch_layout, "probe", lambda graph: probes.append(1) or probe(graph)
     )
     for name, (make, shape) in FAST.items():
         model, _ = make(), probes.clear()

@@ -63,7 +63,7 @@ def test_language_models(make, examples):
 def test_batches_of_other_sizes_and_lengths_are_not_probed_again(make, monkeypatch):
     probes, probe = [], gs.privacy.per_example.batch_layout.probe
     monkeypatch.setattr(
-        gs.privacy.per_example.batch_layout, "probe", lambda tape: probes.append(1) or probe(tape)
+        gs.privacy.per_example.batch_layout, "probe", lambda graph: probes.append(1) or probe(graph)
     )
     model = make().eval()
     engine = Engine(model, clip=0.5)

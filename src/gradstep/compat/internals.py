@@ -89,6 +89,12 @@ children_of: Callable[[nn.Module], Any] = attrgetter("_modules")
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
 NormBase = find(".nn.modules.batchnorm:_NormBase")
 
+
+def is_initialised(module: nn.Module) -> bool:
+    """The heap also holds modules whose constructor raised, or has yet to run."""
+    return vars(module).keys() >= {"_parameters", "_modules", "_buffers"}
+
+
 # Autograd's graph
 
 outputs_of: Callable[[Any], Sequence[Any]] = attrgetter("_input_metadata")  # shapes and dtypes

@@ -1,6 +1,6 @@
 """`gs.Towers`: a copy of the model on each device, in one process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -51,19 +51,21 @@ class _OnTowers(Strategy):
     def __init__(self, towers: Towers, copies: list[DeviceReplica]) -> None:
         self.replicas, self._copies, self.sharding = towers, copies, Sharding(len(towers.devices))
         self.cannot = {Capability.PRIVACY: "use gs.Towers: use gs.AllReduce"}
-        self._keeps_apart: list[bool] = []  # shared with the source, since groups may join later
 
     def setup(self, engine: Engine, rules: Sequence[NamedRule]) -> None:
         super().setup(engine, rules)
         for replica in self._copies:
             replica.counterparts(engine.parameters)
-        if self._copies and any(each.rule.reads_spread for each in rules):
-            self._keeps_apart.append(True)
+        if self._keeps_apart():
             reason = "be saved, since its rule needs each tower's own gradients"
             self.cannot = {**self.cannot, Capability.SAVED_GRADIENTS: reason}
 
     def source(self) -> GradientSource:
         return _TowerSource(self.engine, self._copies, self._keeps_apart)
+
+    def _keeps_apart(self) -> bool:
+        """Whether a rule reads the towers' spread. A later group may bring one."""
+        return bool(self._copies) and any(each.rule.reads_spread for each in self.rules)
 
     def sync(self) -> None:
         for replica in self._copies:
@@ -77,7 +79,7 @@ class _TowerSource(Accumulator):
     """Takes a loss for each tower, and accumulates their gradients on the first."""
 
     def __init__(
-        self, engine: Engine, copies: list[DeviceReplica], keeps_apart: list[bool]
+        self, engine: Engine, copies: list[DeviceReplica], keeps_apart: Callable[[], bool]
     ) -> None:
         super().__init__(engine, PER_REPLICA if copies else None)
         self._copies, self._keeps_apart = copies, keeps_apart
@@ -116,7 +118,7 @@ class _TowerSource(Accumulator):
     def add(self, new: Gradients) -> None:
         if self.window.gradients is None:
             self._sums = {}
-        if self._keeps_apart and self._towers:
+        if self._towers and self._keeps_apart():
             self._sums.setdefault(self._towers.pop(0), Gradients.empty_like(new)).add(new)
         super().add(new)
 

@@ -1,8 +1,8 @@
 """Whether options combine. Each says what it needs, or cannot give, and none names another."""
 
-import gc
 from collections.abc import Iterable, Mapping
 
+from gradstep.compat.heap import among_living
 from gradstep.optim.hyperparameters import Algorithm
 from gradstep.step.parameters import Parameters
 from gradstep.step.players import Registry
@@ -27,10 +27,7 @@ def check_rules(algorithms: Iterable[Algorithm], *lacks: Mapping[Capability, str
 
 def check_overlap(parameters: Parameters, strategy: Strategy) -> None:
     """Two sets of replicas would each keep a copy of a shared weight, and undo each other."""
-    if _first_shared(parameters, strategy) is None:
-        return
-    gc.collect()  # an optimizer that was dropped may linger in a cycle
-    if (name := _first_shared(parameters, strategy)) is not None:
+    if (name := among_living(lambda: _first_shared(parameters, strategy))) is not None:
         raise ValueError(
             f"{name} also belongs to another optimizer. Optimizers whose parameters overlap need "
             "one and the same replicas object, without shard=True. If the other optimizer is no "

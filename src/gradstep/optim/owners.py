@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor, nn
 
 from gradstep.compat.heap import live_objects
-from gradstep.compat.internals import children_of, parameters_of
+from gradstep.compat.internals import children_of, is_initialised, parameters_of
 from gradstep.optim.selection import Selection, layers_of, select
 
 
@@ -34,16 +34,11 @@ def _ids(selection: Selection) -> set[int]:
 
 def _outermost(wanted: set[int]) -> list[nn.Module]:
     parents, reached = defaultdict(list), []
-    for module in live_objects(nn.Module):
-        if vars(module).keys() >= {
-            "_parameters",
-            "_modules",
-            "_buffers",
-        }:  # it has been initialised
-            for child in children_of(module).values():
-                parents[id(child)].append(module)
-            if not wanted.isdisjoint(map(id, parameters_of(module).values())):
-                reached.append(module)
+    for module in filter(is_initialised, live_objects(nn.Module)):
+        for child in children_of(module).values():
+            parents[id(child)].append(module)
+        if not wanted.isdisjoint(map(id, parameters_of(module).values())):
+            reached.append(module)
     seen = set(map(id, reached))
     for module in reached:
         reached += [parent for parent in parents[id(module)] if id(parent) not in seen]

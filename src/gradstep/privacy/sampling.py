@@ -48,12 +48,11 @@ class Sampler:
         """Nothing is spent, or counted, until the sample is opened."""
         mechanism = self.mechanism
         self.check_size(fetcher.dataset)
-        if (indices := self._interrupted.pop(number, None)) is not None:
-            return Sample(fetcher, indices, batch_size, is_read=not indices)
-        stream = Stream(mechanism.seed, "lot", number)
-        indices = stream.sample(mechanism.examples, float(mechanism.lot_size))
-        if self.ranks > 1:
-            indices = [index for index in indices if index % self.ranks == self.rank]
+        if (indices := self._interrupted.pop(number, None)) is None:
+            stream = Stream(mechanism.seed, "lot", number)
+            indices = stream.sample(mechanism.examples, float(mechanism.lot_size))
+            if self.ranks > 1:
+                indices = [index for index in indices if index % self.ranks == self.rank]
         return Sample(fetcher, indices, batch_size, is_read=not indices)
 
     def open_in_turn(self, samples: Iterable[Sample]) -> Iterator[Lot]:

@@ -43,7 +43,8 @@ def first_held_once(parameters: Iterable[Tensor]) -> Tensor | None:
     if _first_held_once(parameters) is not None:
         gc.collect()  # an optimizer that was dropped may linger in a cycle
         _known.update(live_objects(torch.optim.Optimizer))
-    return _first_held_once(parameters)
+        return _first_held_once(parameters)
+    return None
 
 
 def _first_held_once(parameters: list[Tensor]) -> Tensor | None:

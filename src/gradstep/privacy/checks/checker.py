@@ -92,8 +92,8 @@ class Checker:
     def after_forward(self) -> None:
         written = self.guard.writes()
         if self.recording is not None:
-            written = self.recording.stop()
-            written = {x for x in written if x.is_buffer or x.module in self._own_modules()}
+            own = self._own_modules()
+            written = {x for x in self.recording.stop() if x.is_buffer or x.module in own}
         if written:
             self.unexplained |= written
             self._pending["written"], self.is_satisfied = 1, False

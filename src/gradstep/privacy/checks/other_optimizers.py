@@ -1,11 +1,12 @@
 """Keeps other optimizers from stepping a private parameter."""
 
-import gc
 import weakref
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradstep.compat.heap import among_living
 
 
 def keep_others_off(source: Any) -> None:
@@ -13,10 +14,7 @@ def keep_others_off(source: Any) -> None:
     reference = weakref.ref(source)
 
     def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if _first_shared(reference(), optimizer) is None:
-            return
-        gc.collect()  # an optimizer that was dropped may linger in a cycle
-        if (name := _first_shared(reference(), optimizer)) is not None:
+        if (name := among_living(lambda: _first_shared(reference(), optimizer))) is not None:
             raise RuntimeError(
                 f"{name} is trained privately, and this {type(optimizer).__name__} would step it "
                 "without the same gs.Privacy. Give it that object, leave the parameter out, or "

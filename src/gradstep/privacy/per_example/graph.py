@@ -4,7 +4,7 @@ Reading the graph, and not hooking layers, is what lets no use of a weight escap
 edge that leads to its parameter.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,9 +41,6 @@ class Graph:
             self._walk(
                 losses.grad_fn, {id(p): i for i, p in enumerate(parameters) if p.requires_grad}
             )
-
-    def operations(self) -> Iterator[Any]:
-        return (node for i, node in enumerate(self.nodes) if i not in self.weights)
 
     def shape(self, edge: Edge) -> tuple[int, ...]:
         return tuple(outputs_of(self.nodes[edge.position])[edge.output].shape)

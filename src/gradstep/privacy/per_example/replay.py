@@ -28,16 +28,16 @@ class Replay:
         behind: list[int],
         starts: Mapping[Edge, ExampleGradients],
     ) -> None:
-        self._tape, self._whole, self._behind, self._starts = graph, whole, behind, starts
+        self._graph, self._whole, self._behind, self._starts = graph, whole, behind, starts
 
     def each(self, retain_graph: bool) -> Iterator[dict[int, Tensor]]:
         """Each example's gradients, by the parameter's index."""
-        examples = self._tape.examples
+        examples = self._graph.examples
         with ExitStack() as stack:
             # A NaN in one example's activations, times the zero that leaves it out, would spoil
             # the gradient of every other example, and so let one example erase them all.
             if examples > 1 and self._is_spoiled():
-                stack.enter_context(finite_saved_tensors(self._tape))
+                stack.enter_context(finite_saved_tensors(self._graph))
                 if self._is_spoiled():
                     raise RuntimeError(
                         "an example's gradient is not finite, and on the general path it cannot be "
@@ -51,7 +51,7 @@ class Replay:
 
     def _gradients(self, example: int | None, retain_graph: bool) -> dict[int, Tensor]:
         """Of one example or, for None, of no example at all."""
-        graph, found = self._tape, dict[int, Tensor | None]()
+        graph, found = self._graph, dict[int, Tensor | None]()
         if self._behind:
             outputs: Any = [graph.gradient_edge(edge) for edge in self._starts]
             seeds = [
