@@ -142,12 +142,12 @@ class Optimizer(torch.optim.Optimizer):
                 return loss
             self._parameters.statistics.at_step()
             gradients = strategy.reduce(self._final_gradients(), hyper)
+            statistics = engine.measure(gradients, hyper)  # pass 1
+            engine.apply(gradients, statistics, hyper)  # pass 2
+            strategy.sync()
         except BaseException as error:
             strategy.abort(error)
             raise
-        statistics = engine.measure(gradients, hyper)  # pass 1
-        engine.apply(gradients, statistics, hyper)  # pass 2
-        strategy.sync()
         if self._hyper.has_schedules:
             self._hyper.show(engine.learning_rates)
         return loss
