@@ -14,6 +14,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+# Each rank is forked from one process that has imported these, which takes most of a start.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["gradstep", "numba", "pytest", "torch._dynamo"])
+
 
 def run(function, *args, ranks=2, limit=300):
     """Each rank's `function(*args)`, called in a fresh process that has joined the group."""
@@ -22,16 +26,15 @@ def run(function, *args, ranks=2, limit=300):
 
 
 class Group:
-    """Ranks that stay for one function after another, since starting them takes seconds."""
+    """Ranks that stay for one function after another, so that what one has compiled serves all."""
 
     def __init__(self, size, limit=300):
-        context = multiprocessing.get_context("spawn")
         self._folder, self._limit = tempfile.TemporaryDirectory(), limit
         self.processes, self._pipes = [], []
         for rank in range(size):
-            ours, theirs = context.Pipe()
-            arguments = theirs, rank, size, Path(self._folder.name), limit
-            self.processes.append(context.Process(target=_serve, args=arguments))
+            ours, theirs = _context.Pipe()
+            arguments = theirs, rank, size, Path(self._folder.name), limit, dict(os.environ)
+            self.processes.append(_context.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
@@ -81,8 +84,9 @@ class Group:
         return torch.load(io.BytesIO(result), weights_only=True)
 
 
-def _serve(pipe, rank, size, folder, limit):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def _serve(pipe, rank, size, folder, limit, environment):
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo",

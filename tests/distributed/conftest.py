@@ -4,15 +4,19 @@ import pytest
 import ranks
 from replica_support import run_seeded
 
-
-@pytest.fixture(scope="module", params=[2, 3], ids="{} ranks".format)
-def size(request):
-    yield request.param
-    if group := _groups.pop(request.param, None):
-        group.close()
-
-
 _groups = {}
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _close_groups():
+    yield
+    while _groups:
+        _groups.popitem()[1].close()
+
+
+@pytest.fixture(params=[2, 3], ids="{} ranks".format)
+def size(request):
+    return request.param
 
 
 def pytest_pyfunc_call(pyfuncitem):
