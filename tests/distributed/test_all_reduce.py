@@ -381,8 +381,10 @@ def test_all_mean_and_all_sum(size):
     mean = gs.all_mean(torch.tensor(rank or math.nan, dtype=torch.float16), weight=rank)
     assert float(mean) == pytest.approx(float(ranks.square().sum() / ranks.sum()))
     assert gs.all_mean(torch.tensor(3.0) if rank else 0.0, weight=rank) == 3
-    with pytest.raises(ValueError, match="different keys"):
-        gs.all_sum({f"loss {rank}": 1.0})
+    assert torch.equal(gs.all_mean(torch.full((50,), 2.0 * rank)), torch.full((50,), size - 1.0))
+    for odd in {f"loss {rank}": 1.0}, torch.ones(1 + 50 * rank):
+        with pytest.raises(ValueError, match="different keys or sizes"):
+            gs.all_sum(odd)
 
 
 def test_only_the_first_rank_writes_summaries(size, tmp_path):

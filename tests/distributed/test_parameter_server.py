@@ -18,15 +18,23 @@ OPTIONS = dict(lr=gs.schedules.inverse_time(0.05, k=0.5), clip_norm=0.5, average
 
 
 @pytest.fixture
-def servers(ray, request):
-    """Makes one `gs.ParameterServer` for each worker, all of the test's name."""
+def servers(ray):
+    """Makes one `gs.ParameterServer` for each worker, all of one name.
+
+    A new chief takes seconds to import torch, so each test starts the same actor afresh.
+    """
+    made = []
 
     def make(workers, *args, **kwargs):
-        name = request.node.name
-        return [gs.ParameterServer(name, workers, *args, **kwargs) for _ in range(workers)]
+        new = [gs.ParameterServer("shared", workers, *args, **kwargs) for _ in range(workers)]
+        if not made and any(x["name"] == "shared" for x in ray.util.list_named_actors(True)):
+            arguments = "shared", new[0]._terms(), new[0].timeout, min(10, new[0].timeout / 4)
+            chief = ray.get_actor("shared", "gradstep")
+            ray.get(chief.__ray_call__.remote(lambda self: self.__init__(*arguments)))
+        made.extend(new)
+        return new
 
-    yield make
-    make(1)[0].shutdown()
+    return make
 
 
 def at_once(function, *columns):
@@ -200,6 +208,62 @@ def test_a_slow_worker_cannot_take_the_run_back(servers):
             pass
     slow.minimize(behind(ones))
     torch.testing.assert_close(behind.w.detach(), start - 3)
+
+
+def test_a_replacement_that_loads_an_older_checkpoint_undoes_nothing(servers):
+    def join(server):
+        return (model := Recorded()), gs.SGD(model, 1, replicas=server)
+
+    (first, second), ones = servers(2, asynchronous=True), [1.0] * 7
+    model, opt = join(first)
+    start = model.w.detach().clone()
+    opt.minimize(model(ones))
+    weights, state = snapshot(model, opt)
+    opt.minimize(model(ones))
+    late, again = join(second)
+    late.load_state_dict(weights)
+    with pytest.warns(UserWarning, match="under way"):
+        again.load_state_dict(state)
+    assert again.minimize(late(ones)).stale and again.updates == 2
+    torch.testing.assert_close(late.w.detach(), start - 2)
+    late.load_state_dict(weights)  # after a step, it is meant
+    again.load_state_dict(state)
+    assert again.minimize(late(ones)).updates == 2
+
+
+@pytest.mark.parametrize("first_trial", ["dropped", "still held"])
+def test_a_second_trial_under_one_name_is_refused_unless_it_asks_to_join(servers, first_trial):
+    model, (server,) = mlp(norm=True), servers(1, timeout=8)
+    opts = [gs.SGD(model, replicas=server)]
+    opts[0].minimize(loss_of(model, torch.randn(5, 4)))
+    if first_trial == "dropped":
+        opts.clear()
+    else:
+        (server,) = servers(1)
+    with pytest.raises(RuntimeError, match=r"hold an earlier run.*join=True"):
+        gs.SGD(mlp(norm=True), replicas=server)
+    joined = mlp(norm=True)
+    assert gs.SGD(joined, replicas=servers(1, join=True)[0]).updates == 1
+    joined[1].num_batches_tracked += 1
+    assert_identical(joined.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("way", ["opt.backward", "loss.backward"])
+def test_a_frozen_weight_takes_no_step_but_takes_a_write_through_data(servers, way):
+    models, x = [mlp(), mlp()], torch.randn(3, 4)
+    pairs = zip(models, servers(2, asynchronous=True), strict=True)
+    opt, other = (gs.AdamW(model, replicas=server) for model, server in pairs)
+    before, loss = copy.deepcopy(models[0][0]), loss_of(models[0], x)
+    opt.backward(loss) if way == "opt.backward" else loss.backward()
+    models[0][0].requires_grad_(False)
+    opt.step()
+    assert_identical(models[0][0].state_dict(), before.state_dict())
+    models[0].zero_grad()
+    for layer in models[0][0], before:
+        layer.weight.data[3, 1] = 7
+    opt.minimize(loss_of(models[0], x))
+    other.state_dict()
+    assert_identical(models[1][0].state_dict(), before.state_dict())
 
 
 def test_refusals(servers):

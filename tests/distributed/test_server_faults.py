@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import psutil
 import pytest
@@ -52,27 +53,32 @@ class Worker:
         del self.opt
 
 
+@pytest.fixture(scope="module")
+def idle_actors():
+    """They have imported torch already, which takes seconds. They end with Ray."""
+    return []
+
+
 @pytest.fixture
-def hire(ray):
-    """Starts workers. Each goes, and the servers with them, when the test ends."""
-    actors, servers = [], []
+def hire(ray, idle_actors):
+    """Has workers join. The servers go when the test ends."""
+    servers = []
 
     def start(server, count, *checkpoint):
-        new = [ray.remote(num_cpus=0)(Worker).remote() for _ in range(count)]
-        actors.extend(new), servers.append(server)
+        start_one = ray.remote(num_cpus=0)(Worker).remote
+        new = [idle_actors.pop() if idle_actors else start_one() for _ in range(count)]
+        servers.append(server)
         ray.get([actor.join.remote(server, *checkpoint) for actor in new])
         return new
 
     yield start
-    for actor in actors:
-        ray.kill(actor)
     servers[-1].shutdown()
 
 
-def test_a_late_worker_is_told_and_then_finds_the_quorum_lost(ray, hire):
+def test_a_late_worker_is_told_and_then_finds_the_quorum_lost(ray, hire, idle_actors):
     model, x = mlp(), torch.randn(3, 8, 4)
     alone = gs.AdamW(model, **OPTIONS)
-    a, b, late = hire(gs.ParameterServer("late", 3, 2, timeout=20), 3, model.state_dict())
+    a, b, late = hire(gs.ParameterServer("late", 3, 2, timeout=12), 3, model.state_dict())
     for update, batch in enumerate(x, 1):
         outcomes = ray.get([a.step.remote(batch[:1]), b.step.remote(batch[1:])])
         assert outcomes == [(True, False, update)] * 2
@@ -82,11 +88,13 @@ def test_a_late_worker_is_told_and_then_finds_the_quorum_lost(ray, hire):
     with pytest.raises(RuntimeError, match=r"quorum is lost.*1 of 3 workers"):
         ray.get(late.step.remote(x[0]))
     torch.testing.assert_close(ray.get(late.save.remote())[0], model.state_dict())
+    ray.get(late.leave.remote())
+    idle_actors.extend([a, b, late])
 
 
 def test_workers_die_in_mid_push_then_a_server_dies_and_training_resumes(ray, hire):
     model, x = mlp(), torch.randn(6, 4, 4)
-    alone, server = gs.AdamW(model, **OPTIONS), gs.ParameterServer("deaths", 3, 2, 2, timeout=40)
+    alone, server = gs.AdamW(model, **OPTIONS), gs.ParameterServer("deaths", 3, 2, 2, timeout=24)
     a, b, doomed = hire(server, 3, model.state_dict())
 
     def update(first, second, batch):
@@ -123,24 +131,26 @@ def test_workers_die_in_mid_push_then_a_server_dies_and_training_resumes(ray, hi
     torch.testing.assert_close(ray.get(a.save.remote())[0], model.state_dict())
 
 
-def test_memory_stays_flat_and_shutdown_leaves_no_server(ray):
+def test_memory_stays_flat_and_shutdown_leaves_no_server(ray, request):
     def servers():
         children = psutil.Process().children(recursive=True)
         alive = [p for p in children if p.status() != psutil.STATUS_ZOMBIE]
         return [p for p in alive if p.name().startswith(("ray::Chief", "ray::Shard"))]
 
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # idle threads spin, and would take the servers' cores
     # Each update stores 0.5 MB, so a leak would soon fill the store of 256 MB, too.
     models, x = [nn.Linear(256, 256) for _ in range(2)], torch.ones(256)
     copies = [gs.ParameterServer("memory", 2, 1, servers=2) for _ in models]
     opts = [gs.Adam(m, replicas=server) for m, server in zip(models, copies, strict=True)]
     processes, used = [*servers(), psutil.Process()], []
-    for updates in 200, 2000:
+    for updates in 200, 800:
         while opts[0].updates < updates:
             opts[0].minimize(loss_of(models[0], x))
             if opts[0].updates % 10 == 0:
                 assert opts[1].minimize(loss_of(models[1], x)).stale
         used.append([p.memory_info().rss - p.memory_info().shared for p in processes])
     assert len(processes) == 3
-    assert max(after - before for before, after in zip(*used, strict=True)) < 2**24
+    assert max(after - before for before, after in zip(*used, strict=True)) < 600 * 9000  # bytes
     copies[0].shutdown()
     assert not psutil.wait_procs(processes[:-1], timeout=60)[1]

@@ -1,6 +1,10 @@
 import copy
 import math
+import pickle
+import threading
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from replica_support import TWO_REPLICA_RUNS, Recorded, gan
@@ -157,3 +161,106 @@ def test_what_would_drop_a_gradient_is_refused():
     loss_of(towers.models[1], x).backward()
     with pytest.raises(RuntimeError, match="Pass the list of losses"):
         opt.step()
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.scale, self.mask = mlp(), torch.ones(2), None
+        self.options = {"shifts": [0.0, torch.zeros(2)], "table": np.zeros(2, np.float32)}
+        self.config, self.finish = SimpleNamespace(head=SimpleNamespace(gain=1.0)), torch.tanh
+
+    def forward(self, x):
+        y = self.net(x) * self.scale * self.config.head.gain * getattr(self, "late", 1)
+        y = y + sum(self.options["shifts"]) + torch.from_numpy(self.options["table"])
+        return self.finish(y if self.mask is None else y * self.mask)
+
+
+def test_copies_follow_attributes_of_every_kind_and_hooks():
+    model = Scaled()
+    towers, opt, twin, alone = build(model, kind=gs.SGD, lr=0.1)
+    models = towers.models
+    for change in (
+        lambda m: setattr(m, "scale", torch.tensor([2.0, 0.5])),
+        lambda m: m.scale.mul_(1.5),
+        lambda m: m.scale.data.sub_(1),
+        lambda m: m.options["shifts"].append(0.5),
+        lambda m: m.options["shifts"][1].add_(0.25),
+        lambda m: m.options["table"].fill(-0.5),
+        lambda m: m.options.update(shifts=(0.1,)),
+        lambda m: setattr(m.config.head, "gain", 0.5),
+        lambda m: setattr(m, "mask", torch.tensor([1.0, 0])),
+        lambda m: setattr(m, "mask", None),
+        lambda m: setattr(m, "finish", torch.sin),
+        lambda m: setattr(m, "late", m.net[2].bias.exp()),
+        lambda m: delattr(m, "late"),
+        lambda m: setattr(m, "lock", threading.Lock()),
+        lambda m: m.net[0].register_forward_hook(lambda *call: call[2] * 2),
+        lambda m: m.net[2].register_forward_pre_hook(lambda _, inputs: (-inputs[0],)),
+    ):
+        change(model), change(twin)
+        x = torch.randn(11, 4)
+        opt.minimize(losses_of(models, x), weight=COUNTS)
+        alone.minimize(loss_of(twin, x))
+        assert_same_weights(model, twin)
+    model.net[1] = nn.ReLU()
+    with pytest.raises(RuntimeError, match="a layer of net was added, removed or replaced"):
+        losses_of(models, x)
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total, self.length, self.ramp, self.gain = None, 0, None, None
+
+    def forward(self, x):
+        if self.length < len(x):
+            self.length, self.ramp = len(x), torch.arange(len(x))
+        self.total = x + self.ramp + (0 if self.total is None else self.total)
+        return self.total * (1 if self.gain is None else self.gain)
+
+
+def test_what_a_pass_stores_or_a_tower_is_given_stays_with_that_tower():
+    model, x = Remembering(), torch.randn(2, 3)
+    towers, twins = gs.Towers(model, ["cpu"] * 2), [Remembering(), Remembering()]
+    for step in range(4):
+        for models in towers.models, twins:
+            if step == 1:
+                models[0].gain, models[1].gain = torch.tensor(2), torch.tensor(3)
+        if step == 2:
+            model.total = twins[0].total = twins[1].total = None
+        for tower, twin, part in zip(towers.models, twins, x, strict=True):
+            assert torch.equal(tower(part), twin(part))
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x[0]), twins[0](x[0]))
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+@pytest.mark.parametrize("order", [(0, 1, 0, 1), (0, 0, 1, 1), (1, 0, 1, 0), (1, 1, 0, 0)])
+def test_under_spectral_norm_all_towers_take_the_same_power_iterations(norm, order):
+    model, twin, other = (nn.Sequential(norm(nn.Linear(16, 16))) for _ in range(3))
+    twin.load_state_dict(model.state_dict())
+    towers = gs.Towers(model, ["cpu"] * 2)
+    models, opt, alone = towers.models, gs.SGD(model, 1, replicas=towers), gs.SGD(twin, 1)
+    for step, x in enumerate(torch.randn(3, 5, 16)):
+        if step == 2:
+            model.load_state_dict(other.state_dict()), twin.load_state_dict(other.state_dict())
+        outputs, expected = [[], []], [twin(x), twin(x)]
+        for tower in order:
+            outputs[tower].append(models[tower](x))
+        torch.testing.assert_close(outputs, [expected] * 2)
+        opt.minimize([(a * b).mean() for a, b in outputs])
+        alone.minimize((expected[0] * expected[1]).mean())
+    model.eval()
+    assert torch.equal(models[1](x), model(x))
+
+
+@pytest.mark.parametrize("when", ["after forward", "after backward"])
+def test_a_parameter_that_is_frozen_in_mid_step_stays(when):
+    towers, opt, twin, _ = build(model := mlp())
+    losses = losses_of(towers.models, torch.randn(11, 4))
+    model[0].requires_grad_(when != "after forward")
+    opt.backward(losses)
+    model[0].requires_grad_(when != "after backward")
+    opt.step()
+    assert_identical(model[0].state_dict(), twin[0].state_dict())
+    assert not torch.equal(model[2].weight, twin[2].weight)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradstep.compat.wrappers import has_process_group
+from gradstep.distributed.header import ROOM, Header, agree, telling
 from gradstep.distributed.ranks import Ranks, as_message, digest
 from gradstep.kernels.element import working_dtype
 from gradstep.ranges import NOT_NEGATIVE
@@ -19,38 +20,51 @@ Statistics = TypeVar("Statistics", bound=Tensor | float | Mapping[Any, Tensor | 
 def all_sum(x: Statistics, group: dist.ProcessGroup | None = None) -> Statistics:
     """The sum over all ranks of a tensor, a number, or each value of a dict of them.
 
-    It takes one collective, adds in float64 and has no gradient. With no process group, this
-    process is the only rank.
+    It adds in float64 and has no gradient. Up to 12 numbers take one collective, and more take two.
+    With no process group, this process is the only rank.
     """
-    return _reduce(x, None, group)  # type: ignore[no-any-return]
+    return _reduce(x, 1, group, is_sum=True)  # type: ignore[no-any-return]
 
 
 def all_mean(
     x: Statistics, weight: float = 1, group: dist.ProcessGroup | None = None
 ) -> Statistics:
     """As `all_sum`, for sum(weight * x) / sum(weight). Weight 0 adds nothing, not even a NaN."""
-    return _reduce(x, NOT_NEGATIVE.check("weight", weight), group)  # type: ignore[no-any-return]
+    return _reduce(x, weight, group, is_sum=False)  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
-def _reduce(x: Any, weight: float | None, group: dist.ProcessGroup | None) -> Any:
+def _reduce(x: Any, weight: float, group: dist.ProcessGroup | None, is_sum: bool) -> Any:
     if not isinstance(x, Mapping):
-        return _reduce({"the value": x}, weight, group)["the value"]
-    tensors = {key: _as_tensor(key, x[key]) for key in sorted(x, key=str)}
-    signature = digest([(str(key), tensor.numel()) for key, tensor in tensors.items()])
-    head = as_message([signature, weight or 0])
-    # Not on the values' device: one rank may pass a GPU's loss, and an idle one a plain zero.
-    flat = torch.cat([t.to("cpu", torch.float64).reshape(-1) for t in (head, *tensors.values())])
-    if weight is not None:
-        flat[2:] = flat[2:] * weight if weight else 0
-    if has_process_group():
-        ranks = Ranks(group)
-        dist.all_reduce(flat := ranks.sendable(flat), group=group)
-        if flat[0] != signature * ranks.size:
-            raise ValueError("the ranks passed statistics with different keys or sizes")
-    values = flat[2:] if weight is None else flat[2:] / flat[1]
-    parts = dict(zip(tensors, values.split([t.numel() for t in tensors.values()]), strict=True))
-    return {key: _like(value, parts[key], is_sum=weight is None) for key, value in x.items()}
+        return _reduce({"the value": x}, weight, group, is_sum)["the value"]
+    ranks = Ranks(group) if has_process_group() else None
+    with telling(ranks):
+        weight = NOT_NEGATIVE.check("weight", weight)
+        tensors = {key: _as_tensor(key, x[key]) for key in sorted(x, key=str)}
+        # Not on the values' device: one rank may pass a GPU's loss, and an idle one a plain zero.
+        pieces = [t.to("cpu", torch.float64).reshape(-1) for t in tensors.values()]
+        flat = torch.cat([as_message([]), *pieces])
+        flat = flat * weight if weight else flat.zero_()
+    sizes = [tensor.numel() for tensor in tensors.values()]
+    if ranks is not None:
+        call = digest("all_sum" if is_sum else "all_mean")
+        header = Header(call, travelling=digest((list(map(str, tensors)), sizes)), examples=weight)
+        flat, weight = _sum_over(ranks, header, flat)
+    parts = dict(zip(tensors, (flat if is_sum else flat / weight).split(sizes), strict=True))
+    return {key: _like(value, parts[key], is_sum) for key, value in x.items()}
+
+
+def _sum_over(ranks: Ranks, header: Header, flat: Tensor) -> tuple[Tensor, float]:
+    """The sums of the values and of the weights."""
+    fits = len(flat) <= ROOM
+    headers = agree(ranks, header._replace(values=flat.tolist()) if fits else header)
+    if any(each.travelling != header.travelling for each in headers):
+        raise ValueError("the ranks passed statistics with different keys or sizes")
+    if fits:
+        flat = torch.stack([as_message(each.values[: len(flat)]) for each in headers]).sum(0)
+    else:
+        dist.all_reduce(flat := ranks.sendable(flat), group=ranks.group)
+    return flat, sum(each.examples for each in headers)
 
 
 def _as_tensor(key: object, value: object) -> Tensor:

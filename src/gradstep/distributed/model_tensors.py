@@ -58,4 +58,10 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def bit_sum(tensor: Tensor) -> int:
+    """A checksum that is as quick as a read, on any device. Any change of one element moves it."""
+    view = bits(tensor)
+    return int(view.sum(dtype=view.dtype))
+
+
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

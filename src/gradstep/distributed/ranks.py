@@ -1,12 +1,17 @@
 """The small collectives of a process group. Nothing that travels is a pickle."""
 
 import os
+import threading
+import time
 import zlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_PATIENCE = 2.0  # seconds that a rank which has failed waits for the others to hear of it
 
 
 class SharedError(RuntimeError):
@@ -42,10 +47,7 @@ class Ranks:
 
     def start_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Returns a function that waits for every rank's `tensor`, and gives them stacked."""
-        # Unlike a reduction, this keeps a NaN. On Gloo it is twice as fast as `all_gather`.
-        copies = self.sendable(tensor).expand(self.size, *tensor.shape).contiguous()
-        gathered = torch.empty_like(copies)
-        work = dist.all_to_all_single(gathered, copies, group=self.group, async_op=True)
+        work, gathered = self._send_to_all(tensor)
 
         def wait() -> Tensor:
             work.wait()
@@ -55,6 +57,13 @@ class Ranks:
 
     def gather(self, tensor: Tensor) -> Tensor:
         return self.start_gather(tensor)()
+
+    def post(self, tensor: Tensor) -> None:
+        """Takes part in a gather that the others may come to late, or never."""
+        arguments = self._send_to_all(tensor)[0], self.group or dist.group.WORLD
+        holder = threading.Thread(target=_hold, args=arguments, daemon=True)
+        holder.start()
+        holder.join(_PATIENCE)
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
         return self.gather(as_message(numbers)).tolist()
@@ -74,6 +83,18 @@ class Ranks:
         data = self.sendable(tensor.view(torch.uint8))
         dist.broadcast(data, group=self.group, group_src=0)
         return data.to(tensor.device).view(tensor.dtype)
+
+    def _send_to_all(self, tensor: Tensor) -> tuple[Any, Tensor]:
+        # Unlike a reduction, this keeps a NaN. On Gloo it is twice as fast as `all_gather`.
+        copies = self.sendable(tensor).expand(self.size, *tensor.shape).contiguous()
+        gathered = torch.empty_like(copies)
+        return dist.all_to_all_single(gathered, copies, group=self.group, async_op=True), gathered
+
+
+def _hold(work: Any, group: dist.ProcessGroup) -> None:
+    """Keeps `group` alive. Its destructor would wait for `work`, and so would the program's end."""
+    while not work.is_completed():
+        time.sleep(0.005)
 
 
 def as_message(numbers: Sequence[float]) -> Tensor:

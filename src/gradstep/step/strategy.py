@@ -59,7 +59,7 @@ class Strategy:
         """After the update, brings the new weights to every replica."""
 
     def abort(self, error: BaseException) -> None:
-        """This replica will not take the step that the others are in."""
+        """This replica has failed, at any point of a step that the others may be in."""
 
     def full_state(self, keys: Collection[str] | None, is_idle: bool) -> Entries:
         """The state of whole parameters, wherever it is held. Without `keys`, all of it.

@@ -1,9 +1,11 @@
 """Which rank updates which part of each parameter, under `shard=True`."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradstep.distributed.ranks import Ranks
@@ -43,6 +45,7 @@ class Partition(Sharding):
         super().__init__(ranks.size)
         self._ranks = ranks
         self.specs: dict[Tensor, ShardSpec] = {}
+        self.owes_statistics = False  # whether the other ranks will wait for ours, in pass 1
         # Frozen parameters have no state, so they must not count against those that do.
         self._loads = {trainable: [0] * ranks.size for trainable in (True, False)}
 
@@ -54,7 +57,18 @@ class Partition(Sharding):
         ranks = self._ranks
         # The same on every rank, whichever of the rows it owns.
         device = ranks.gpu if any(p.is_cuda for p in parameters) else "cpu"
-        return lambda rows: join_shards(ranks.gather(rows.to(device)))
+
+        def join(rows: Tensor) -> Tensor:
+            rows, self.owes_statistics = rows.to(device), False
+            return join_shards(ranks.gather(rows))
+
+        return join
+
+    def call_off(self, parameters: Sequence[Tensor]) -> None:
+        """Has the other ranks skip a step whose pass 1 has failed here."""
+        if self.owes_statistics:
+            rows = torch.full((len(parameters), 3), math.nan, dtype=torch.float64, device="cpu")
+            self.statistics_joiner(parameters)(rows)
 
     def knows(self, parameter: Tensor) -> bool:
         return parameter in self.specs and self.specs[parameter].shape == parameter.shape

@@ -3,25 +3,23 @@
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
 from gradstep.compat.wrappers import has_process_group
 from gradstep.distributed import model_tensors
 from gradstep.distributed.all_reduce import model_sync
+from gradstep.distributed.all_reduce.checksums import WeightChecksums
 from gradstep.distributed.all_reduce.overlap import Overlapped, is_worth_overlapping
 from gradstep.distributed.all_reduce.partition import Partition
-from gradstep.distributed.all_reduce.protocol import Exchange, Header, agree
+from gradstep.distributed.all_reduce.protocol import Exchange
 from gradstep.distributed.all_reduce.reducer import Reducer
-from gradstep.distributed.ranks import (
-    Ranks,
-    SharedError,
-    as_message,
-    digest,
-    join_torchrun,
-)
+from gradstep.distributed.header import TOLD, Header, agree, tell, telling
+from gradstep.distributed.ranks import Ranks, as_message, digest, join_torchrun
 from gradstep.kernels import checks
 from gradstep.kernels.gradient_column import check_gradients
 from gradstep.step.accumulator import PER_REPLICA, Accumulator
@@ -35,9 +33,6 @@ from gradstep.step.state import Entries
 from gradstep.step.strategy import Capability, NamedRule, Strategy
 
 Batch = TypeVar("Batch")
-
-_TOLD = "The other ranks raise too, and none has taken this step."
-_COMPARE_EVERY = 256  # updates between two checks that all ranks have the same weights
 
 
 class AllReduce:
@@ -66,6 +61,7 @@ class AllReduce:
         self._ranks, self.shard = Ranks(group), bool(shard)
         self.shared_memory = bool(shared_memory)
         self.rank, self.size = self._ranks.rank, self._ranks.size
+        self._versions: dict[int, int] = {}  # of the weights by id, when the ranks last agreed
 
     def padded(self, batches: Iterable[Batch]) -> Iterator[Batch | None]:
         """This rank's batches, and then None for as long as another rank has more."""
@@ -77,21 +73,21 @@ class AllReduce:
 
     def strategy(self) -> Strategy:
         """Called by an optimizer, for its place among the ranks."""
-        return _Rank(self, self._ranks)
+        return _Rank(self, self._ranks, self._versions)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("gs.AllReduce cannot be copied or pickled: use the optimizer's state_dict")
 
     def _any_has_more(self, has_more: bool) -> bool:
-        headers = agree(self._ranks, Header(digest("padded"), 0, 0, 0, 0, False, has_more))
+        headers = agree(self._ranks, Header(digest("padded"), has_gradients=has_more))
         return any(header.has_gradients for header in headers)
 
 
 class _Rank(Strategy):
     steps_together = True
 
-    def __init__(self, replicas: AllReduce, ranks: Ranks) -> None:
-        self.replicas, self._ranks = replicas, ranks
+    def __init__(self, replicas: AllReduce, ranks: Ranks, versions: dict[int, int]) -> None:
+        self.replicas, self._ranks, self._versions = replicas, ranks, versions
         self._partition = Partition(ranks)
         self.sharding = self._partition if replicas.shard else Sharding(ranks.size)
         if ranks.size > 1:
@@ -100,13 +96,16 @@ class _Rank(Strategy):
         self._reducer: Reducer | None = None
         self._travelling: list[bool] = []  # which parameters the reducer carries
         self._exchange: Exchange | None = None  # from the header to the trailer
-        self._has_new_weights = self._must_compare = False
+        self._has_new_weights = self._has_loaded = self._must_compare = False
+        self._frozen: dict[Tensor, str] = {}  # the model's frozen parts, selected or not
 
     def setup(self, engine: Engine, rules: Sequence[NamedRule]) -> None:
         super().setup(engine, rules)
         ranks, parameters = self._ranks, engine.parameters
         ranks.gpu = next((p.device for p in parameters.tensors if p.is_cuda), ranks.gpu)
-        tensors = model_tensors.model_tensors(parameters)
+        with telling(ranks):
+            tensors = model_tensors.model_tensors(parameters)
+        agree(ranks, Header(digest("setup")))
         names = "+".join(dict.fromkeys(rule.name for rule in rules))
         memory = "shared" if self.replicas.shared_memory else "private"
         kind = f"{names} on {len(parameters.tensors)} tensors with shard={self.replicas.shard}"
@@ -114,8 +113,12 @@ class _Rank(Strategy):
         model_sync.check_same(ranks, [*lines, f"{kind} and {memory} memory"])
         model_sync.start_from_first(ranks, list(tensors))
         parameters.statistics.remember()
-        token = int(ranks.gather_numbers([secrets.randbits(48)])[0][0])
-        self.place, self._must_compare = Place(ranks.rank, ranks.size, token), True
+        own = [secrets.randbits(48), *map(_is_frozen, tensors)]
+        (token, *_), *_ = rows = ranks.gather_numbers(own)
+        _, *everywhere = map(all, zip(*rows, strict=True))
+        self._frozen = dict(compress(tensors.items(), everywhere))
+        self.place, self._must_compare = Place(ranks.rank, ranks.size, int(token)), True
+        self._version = -1
         self._follow_parameters()
 
     def source(self) -> GradientSource:
@@ -143,41 +146,47 @@ class _Rank(Strategy):
             return None
         groups = [(group.flags, group.state) for group in hyper.groups]
         settings = digest((hyper.scalars, groups, hyper.averaged))
-        total = exchange.finish(gradients and gradients.release(), settings, self._weights_digest())
+        progress, was_written = self.engine.progress, any(x.was_written for x in exchange.headers)
+        checksum = self._checksums.checksum(progress.updates + progress.skips, was_written)
+        total = exchange.finish(gradients and gradients.release(), settings, checksum)
+        if exchange.weights_differ:
+            self._checksums.compare(self._ranks)
         total.consume = gradients.consume if gradients else total.consume
         weights = [header.examples for header in exchange.headers]
         model_sync.average_statistics(self._ranks, parameters.statistics, weights)
-        self._exchange, self._has_new_weights, self._must_compare = None, self.replicas.shard, False
-        return total if any(tensor is not None for tensor in total.tensors) else None
+        self._exchange, self._must_compare, self._has_loaded = None, False, False
+        if all(tensor is None for tensor in total.tensors):
+            total.consume()  # they were all frozen after their backward pass
+            self._checksums.accept()
+            return None
+        self._has_new_weights, self._partition.owes_statistics = True, self.replicas.shard
+        return total
 
     def sync(self) -> None:
         if self._has_new_weights:
             assert self._reducer is not None
             self._has_new_weights = False
-            self._reducer.gather_weights()
+            if self.replicas.shard:
+                self._reducer.gather_weights()
+            self._checksums.accept()
 
     def abort(self, error: BaseException) -> None:
-        """Sends the failure in the place of the header or trailer that the others await."""
+        """Sends what the others still wait for in this step, and tells them of the failure."""
         exchange, self._exchange = self._exchange, None
-        # An error may pass through several steps, as when one is taken in another's closure.
-        was_told = isinstance(error, SharedError) or _TOLD in getattr(error, "__notes__", ())
-        if not was_told:
-            error.add_note(_TOLD)
+        self._must_compare = True  # the update may have reached some weights and not others
         with suppress(RuntimeError):  # a broken group must not hide the first error
-            if exchange is not None:
-                if not exchange.is_over:
-                    exchange.fail()
-            elif isinstance(error, Exception) and not was_told:
-                agree(self._ranks, Header(0, 0, 0, 0, 0, failed=True))
+            if exchange is not None and not exchange.is_over:
+                error.add_note(TOLD)
+                exchange.fail()
+            self._partition.call_off(self.engine.parameters.tensors)
+            self.sync()
+        tell(self._ranks, error)
 
     def _open(self, gradients: Gradients | None) -> Exchange | None:
         """Swaps headers. Returns None if no rank has a gradient."""
         self._follow_parameters()
         parameters, own = self.engine.parameters.tensors, gradients or Gradients([], [], 0, 0)
-        travelling = [p.requires_grad for p in parameters]
-        if not all(travelling):  # one may have been frozen since its backward pass
-            for i, tensor in enumerate(own.tensors):
-                travelling[i] = travelling[i] or tensor is not None
+        travelling = [p.requires_grad for p in parameters]  # so none that is frozen by now moves
         header = self._header("step")._replace(
             privacy=digest(own.terms),
             travelling=digest(bytes(travelling)),
@@ -186,6 +195,7 @@ class _Rank(Strategy):
             examples=own.examples,
             loss_scale=own.loss_scale or 0,
             needs_buckets=self._reducer is None,
+            was_written=self._must_compare or self._checksums.was_written(),
         )
         headers = agree(self._ranks, header)
         if not any(each.has_gradients for each in headers):
@@ -206,9 +216,9 @@ class _Rank(Strategy):
 
     def _header(self, call: str) -> Header:
         progress, statistics = self.engine.progress, self.engine.parameters.statistics
-        counts = progress.updates, progress.skips, progress.scaler.scale
+        counts = progress.updates, progress.skips, progress.scaler.scale, self._has_loaded
         layout = self._layout, [buffer.numel() for buffer in statistics.buffers()]
-        return Header(digest((self.place.token, call)), digest(counts), digest(layout), 0, 0, False)
+        return Header(digest((self.place.token, call)), digest(counts), digest(layout))
 
     def _follow_parameters(self) -> None:
         parameters, partition = self.engine.parameters, self._partition
@@ -225,13 +235,9 @@ class _Rank(Strategy):
         self._reducer, self.overlaps = None, is_worth_overlapping(tensors)
         specs = [partition.specs[p] for p in tensors] if self.replicas.shard else None
         self._layout = digest((list(map(model_tensors.describe, tensors, parameters.names)), specs))
-
-    def _weights_digest(self) -> int:
-        if not self._must_compare and self.engine.progress.updates % _COMPARE_EVERY:
-            return -1
-        tensors = self.engine.parameters.tensors
-        views = [model_tensors.bits(p) for p in tensors if p.layout is torch.strided]
-        return digest([int(view.sum(dtype=view.dtype)) for view in views])
+        names = self._frozen | dict(zip(tensors, parameters.names, strict=True))
+        dense = {tensor: name for tensor, name in names.items() if tensor.layout is torch.strided}
+        self._checksums = WeightChecksums(dense, self._versions)
 
     # Checkpoints
 
@@ -239,12 +245,20 @@ class _Rank(Strategy):
         entries = self.engine.state.entries
         if not self.replicas.shard:
             return entries
-        self._follow_parameters()
-        agree(self._ranks, self._header(f"gather {keys}"))
+        with telling(self._ranks):
+            self._follow_parameters()
         keys = keys or specs_by_name(tuple(x for each in self.rules for x in each.rule.states))
         held = {p: entries[p] for p in self.engine.parameters.tensors if p in entries}
+        header, tensors = self._header(f"gather {list(keys)}"), self.engine.parameters.tensors
+        stored = [held.get(p, {}).get(key) is not None for p in tensors for key in keys]
+        agree(self._ranks, header._replace(layout=digest((header.layout, stored))))
         return model_sync.gather_state(self._ranks, self._partition.specs, held, keys)
 
     def after_load(self) -> bool:
-        self._must_compare = True
+        self._has_loaded = self._must_compare = True
         return self._ranks.rank == 0
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    """A buffer is not: it stays with its rank."""
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad

@@ -1,6 +1,6 @@
 """Parameter servers on Ray.
 
-In a worker: `parameter_server` -> `worker` -> `weights`, `connection`.
-In the actors: `chief` decides by the `quorum`, and has each `shard` run the step.
-Between them travel `messages`.
+In a worker: `settings` -> `worker` -> `weights`, `connection`.
+In the actors: `chief` decides by the `membership` and the `quorum`, and has each `shard` run
+the step. Between them travel `messages`.
 """

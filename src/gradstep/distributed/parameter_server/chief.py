@@ -21,8 +21,11 @@ import ray
 from ray.exceptions import RayError
 
 from gradstep.distributed.model_tensors import first_difference
+from gradstep.distributed.parameter_server.membership import Membership
 from gradstep.distributed.parameter_server.messages import (
     NAMESPACE,
+    Newcomer,
+    Packed,
     Player,
     Push,
     Ref,
@@ -49,6 +52,7 @@ class _Seat:
     rest_of_model: Ref  # the first worker's buffers and other parameters
     weights: list[Ref] | None = None  # the latest snapshot
     rates: list[float] = field(default_factory=list)  # of the last update
+    statistics: list[Packed] = field(default_factory=list)  # that came with the last gradient
     last_load: tuple[int, int] | None = None  # the counts of the checkpoint
     version_at_load: int = 0
     is_amended: bool = False
@@ -70,7 +74,7 @@ class Chief:
             for i in range(1, terms.servers)
         }
         self._seats: dict[int, _Seat] = {}
-        self._heard: dict[str, float] = {}  # when each worker last showed that it lives
+        self._name, self._members = name, Membership(terms.workers, patience)
         self._numbers = itertools.count()
         self._pushes: dict[Ticket, Push] = {}
         self._replies: dict[Ticket, Reply | None] = {}  # for those that wait; None is "stale"
@@ -78,10 +82,10 @@ class Chief:
         self._fault: str | None = None  # why the servers can no longer be trusted
 
     def beat(self, worker: str) -> None:
-        self._heard[worker] = time.monotonic()
+        self._members.beat(worker, time.monotonic())
 
     def leave(self, worker: str) -> None:
-        self._heard[worker] = -math.inf
+        self._members.leave(worker, time.monotonic())
 
     def greet(self, terms: Terms) -> float:
         """Returns the silence, in seconds, after which a worker is taken for dead."""
@@ -92,7 +96,7 @@ class Chief:
             )
         return self._patience
 
-    def join(self, worker: str, number: int, description: list[str]) -> Reply | None:
+    def join(self, newcomer: Newcomer, number: int, description: list[str]) -> Reply | None:
         """The player's weights and the rest of its model, or None if no worker has brought them."""
         with self._turn():
             if (seat := self._seats.get(number)) is None:
@@ -102,11 +106,11 @@ class Chief:
                     f"this worker's model or optimizer differs from the servers': where they have "
                     f"{difference[0]}, it has {difference[1]}"
                 )
-            self.beat(worker)
-            self._quorum.set_live({worker, *self._quorum.live})
+            self._admit(newcomer)
+            self._quorum.set_live({newcomer.worker, *self._quorum.live})
             everything = self._on_servers(seat, "weights", number, True)
             reply = self._reply(number, weights=_joined(everything))
-            return reply._replace(asked_for=[seat.rest_of_model])
+            return reply._replace(asked_for=[seat.rest_of_model], statistics=seat.statistics)
 
     def add_player(self, number: int, player: Player, weights: dict[int, Ref], rest: Any) -> None:
         with self._turn():
@@ -117,11 +121,13 @@ class Chief:
 
     def push(self, worker: str, number: int, push: Push) -> Reply:
         ticket, quorum = Ticket(worker, next(self._numbers)), self._quorum
+        self._members.last_gradient = time.monotonic()
         if push.version in (None, quorum.versions[number]):
             self._stage(self._seats[number], ticket, push)
         with self._turn():
             version = quorum.versions[number] if push.version is None else push.version
             self._pushes[ticket] = push._replace(parcels={})
+            self._seats[number].statistics = push.statistics
             match quorum.offer(number, ticket, version):
                 case Verdict.QUEUED:
                     return self._reply(number, [], push.loss_scale)
@@ -136,6 +142,13 @@ class Chief:
         with self._turn():
             state = self._on_servers(self._seats[number], "read_state", number, keys)
             return self._reply(number)._replace(asked_for=_joined(state))
+
+    def is_ahead(self, worker: str, number: int, counts: tuple[int, int]) -> bool:
+        """Whether other workers are training, and have passed a checkpoint that none has loaded."""
+        with self._turn():
+            seat, others = self._seats[number], self._members.live(time.monotonic()) - {worker}
+            has_passed = bool(seat.rates) and counts <= (seat.progress.updates, seat.progress.skips)
+            return has_passed and bool(others) and counts != seat.last_load
 
     def write_state(
         self, worker: str, number: int, progress: Progress, state: dict[int, Ref], amends: bool
@@ -162,6 +175,18 @@ class Chief:
                 seat.version_at_load, seat.rates = self._quorum.versions[number], []
             seat.loaders.add(worker)
             return seat.version_at_load, is_first
+
+    def _admit(self, newcomer: Newcomer) -> None:
+        (worker, job, join), members, came = newcomer, self._members, time.monotonic()
+        while (verdict := join or members.admits(worker, job, came, time.monotonic())) is None:
+            self._changed.wait(_POLL)
+        if not verdict:
+            raise RuntimeError(
+                f"the parameter servers {self._name!r} hold an earlier run, which has had all of "
+                "its workers. For a new run, use another name or call shutdown() first. To go on "
+                "with that run, or to read its weights, pass join=True."
+            )
+        members.add(worker, job, time.monotonic())
 
     # An update
 
@@ -197,9 +222,8 @@ class Chief:
         self._replies[ticket] = None
         try:
             while quorum.is_waiting(ticket):
-                now = time.monotonic()
-                heard = self._heard.copy()
-                quorum.set_live(w for w, when in heard.items() if now - when < self._patience)
+                now = self._members.last_gradient = time.monotonic()
+                quorum.set_live(self._members.live(now))
                 for stuck in quorum.deadlocked():
                     quorum.withdraw(stuck)
                     self._changed.notify_all()

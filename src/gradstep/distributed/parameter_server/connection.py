@@ -1,5 +1,6 @@
 """A process's calls to the servers of one name, and its signs of life."""
 
+import atexit
 import secrets
 import threading
 import time
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from gradstep.distributed.parameter_server.messages import (
     NAMESPACE,
+    Newcomer,
     Packed,
     Place,
     Ref,
@@ -21,6 +23,7 @@ from gradstep.distributed.parameter_server.messages import (
 from gradstep.extras import require
 
 _LONGEST_SILENCE = 10.0  # seconds, after which a worker is taken for dead
+_hearts = weakref.WeakKeyDictionary[threading.Thread, threading.Event]()
 
 
 def started_ray() -> Any:
@@ -46,12 +49,13 @@ def end_servers(name: str, timeout: float) -> None:
 class Connection:
     """One worker. It leaves when the last optimizer that holds this is dropped."""
 
-    def __init__(self, name: str, terms: Terms, timeout: float) -> None:
+    def __init__(self, name: str, terms: Terms, timeout: float, join: bool) -> None:
         ray = started_ray()
         from gradstep.distributed.parameter_server.chief import Chief
 
         self._name, self._timeout = name, timeout
         self.worker, self.players = secrets.token_hex(8), 0
+        self.newcomer = Newcomer(self.worker, ray.get_runtime_context().get_job_id(), join)
         self.places: dict[Tensor, Place] = {}
         self.loaded: dict[Tensor, Packed] = {}  # each weight as it last came from the servers
         self._loads = [0] * terms.servers
@@ -80,6 +84,9 @@ class Connection:
             arguments = self._chief, self.worker, gone, self._patience / 8
             self._heart = threading.Thread(target=_beat, args=arguments, daemon=True)
             self._heart.start()
+            _hearts[self._heart] = gone
+            atexit.unregister(_leave_all)
+            atexit.register(_leave_all)  # after Ray's own handler, so that it runs before that
 
     def put(self, value: object) -> Ref:
         return started_ray().put(value)
@@ -119,5 +126,11 @@ def _beat(chief: Any, worker: str, gone: threading.Event, interval: float) -> No
         while not gone.wait(interval):
             started_ray()
             chief.beat.remote(worker)
-        started_ray()
-        chief.leave.remote(worker)
+        started_ray().get(chief.leave.remote(worker), timeout=_LONGEST_SILENCE)
+
+
+def _leave_all() -> None:
+    """A process that ends normally must not look like one that died, and awaits a replacement."""
+    for heart, gone in list(_hearts.items()):
+        gone.set()
+        heart.join(_LONGEST_SILENCE)

@@ -56,6 +56,12 @@ class Terms(NamedTuple):
     asynchronous: bool
 
 
+class Newcomer(NamedTuple):
+    worker: str
+    job: str  # Ray's
+    join: bool  # whether it has asked to join whatever run there is
+
+
 class Place(NamedTuple):
     """Where a parameter lives. Players that share it give the same place."""
 
@@ -96,6 +102,7 @@ class Push(NamedTuple):
     loss_scale: float | None
     hyper: Hyperparameters  # with its schedules, if the worker cannot know the count that they need
     parcels: dict[int, Ref]  # by server
+    statistics: list[Packed]  # the worker's running statistics
 
 
 class Reply(NamedTuple):
@@ -107,3 +114,4 @@ class Reply(NamedTuple):
     weights: list[Any]  # dicts by row. Empty if the worker's own are still current.
     rates: list[float]  # of the last update, if there was one
     asked_for: Sequence[Any] = ()  # the rest of the model, or the state
+    statistics: Sequence[Packed] = ()  # the latest running statistics, for a worker that joins

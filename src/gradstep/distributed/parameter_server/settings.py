@@ -6,7 +6,7 @@ from typing import Any
 from gradstep.distributed.parameter_server.connection import Connection, end_servers
 from gradstep.distributed.parameter_server.messages import Terms
 from gradstep.distributed.parameter_server.worker import Worker
-from gradstep.distributed.towers import Towers
+from gradstep.distributed.towers.strategy import Towers
 from gradstep.ranges import POSITIVE, check_count
 from gradstep.step.strategy import Strategy
 
@@ -26,6 +26,7 @@ class ParameterServer:
         asynchronous: Applies each gradient as it arrives, however old.
         towers: This worker's `gs.Towers`, if it spreads its batches over several devices.
         timeout: The seconds that a step waits for live workers, or for ones that have yet to come.
+        join: Goes on with the run that the servers hold, even if it has had all of its workers.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class ParameterServer:
         *,
         towers: Towers | None = None,
         timeout: float = 300,
+        join: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be a string that is not empty, not {name!r}")
@@ -50,7 +52,7 @@ class ParameterServer:
             check_count("workers", workers),
             check_count("servers", servers),
         )
-        self.asynchronous = bool(asynchronous)
+        self.asynchronous, self.join = bool(asynchronous), bool(join)
         if aggregate is None:
             aggregate = 1 if asynchronous else workers
         self.aggregate = check_count("aggregate", aggregate)
@@ -76,6 +78,6 @@ class ParameterServer:
     def _connect(self) -> Connection:
         connection = None if self._connection is None else self._connection()
         if connection is None:
-            connection = Connection(self.name, self._terms(), self.timeout)
+            connection = Connection(self.name, self._terms(), self.timeout, self.join)
             self._connection = weakref.ref(connection)
         return connection

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from gradstep.compat.internals import foreach_copy_, version_of
+from gradstep.distributed.model_tensors import bits
 from gradstep.distributed.parameter_server.messages import Packed, Writes
+
+_SLICE = 2**14  # elements of each frozen weight that a step compares
 
 
 class Weights:
@@ -18,6 +21,7 @@ class Weights:
         self._parameters, self._names, self._loaded = parameters, names, loaded
         self.changing: set[int] = set()  # the rows that snapshots have brought
         self._versions: list[int] = []
+        self._turn = 0
 
     @torch.no_grad()
     def take(self, snapshots: list[dict[int, Packed]], spared: Collection[int]) -> None:
@@ -45,10 +49,22 @@ class Weights:
         return self._writes(row for row, p in enumerate(self._parameters) if p in self._loaded)
 
     def likely_writes(self, trained: Iterable[int]) -> Writes:
-        """A large frozen part is not read at every step, unless its version counter has moved."""
-        pairs = enumerate(zip(self._parameters, self._versions, strict=True))
-        touched = (row for row, (parameter, seen) in pairs if version_of(parameter) != seen)
-        return self._writes({*trained, *self.changing, *touched})
+        """Of a large frozen weight, a step reads one slice, unless its version has moved."""
+        rows, self._turn = {*trained, *self.changing}, self._turn + 1
+        for row, (parameter, seen) in enumerate(zip(self._parameters, self._versions, strict=True)):
+            if row not in rows and (version_of(parameter) != seen or self._differs(parameter)):
+                rows.add(row)
+        return self._writes(rows)
+
+    def _differs(self, parameter: Tensor) -> bool:
+        before = self._loaded[parameter].tensor()
+        if (parameter.shape, parameter.dtype) != (before.shape, before.dtype):
+            return True
+        now = parameter.detach().to_dense()
+        if now.numel() > _SLICE:
+            slices = min(len(now), now.numel() // _SLICE)
+            now, before = (x[self._turn % slices :: slices] for x in (now, before))
+        return not torch.equal(bits(now.cpu()), bits(before))
 
     def _writes(self, rows: Iterable[int]) -> Writes:
         """Comparing values finds those through `.data` too."""

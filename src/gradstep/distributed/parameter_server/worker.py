@@ -1,7 +1,6 @@
 """An optimizer whose state, and whose step, are on parameter servers."""
 
 import copy
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -26,7 +25,7 @@ from gradstep.distributed.parameter_server.messages import (
 )
 from gradstep.distributed.parameter_server.weights import Weights
 from gradstep.kernels.gradient_column import check_gradients
-from gradstep.step.accumulator import PER_REPLICA, Accumulator
+from gradstep.step.accumulator import PER_REPLICA, Accumulator, warn_at_users_line
 from gradstep.step.averaging import is_swapped
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
@@ -37,6 +36,12 @@ from gradstep.step.sharding import Sharding
 from gradstep.step.source import GradientSource
 from gradstep.step.state import Entries
 from gradstep.step.strategy import Capability, NamedRule, Strategy
+
+_TOO_LATE = (
+    "this worker has joined a run that is under way, and goes on from the servers' weights and "
+    "state, not from what it wrote or loaded at its start. To go back to a checkpoint, load it "
+    "after a step, or call shutdown() first."
+)
 
 
 class Worker(Strategy):
@@ -59,7 +64,7 @@ class Worker(Strategy):
         if local.sharding.replicas > 1:
             cannot[Capability.REPLICA_GRADIENTS] = "take both: use towers or a parameter server"
         self._has_pushed = False  # since it joined, or loaded a checkpoint
-        self._joined_late = False
+        self._joined_late = False  # a run that was under way, and has not pushed yet
         self._checkpoint: tuple[Progress, Entries] | None = (
             None  # until the first push after a load
         )
@@ -81,12 +86,18 @@ class Worker(Strategy):
             f"{names} with groups of {np.bincount(parameters.groups).tolist()} tensors",
             f"the places {self._places}",
         ]
-        while not (reply := connection.call("join", connection.worker, self._number, description)):
+        while not (
+            reply := connection.call("join", connection.newcomer, self._number, description)
+        ):
             weights = self._put(lambda rows: {r: Packed.of(self._parameters[r]) for r in rows})
             player = self._as_player(description)
             connection.call("add_player", self._number, player, weights, [*map(Packed.of, rest)])
         connection.count_player()
         model_tensors.overwrite(rest, map(Packed.tensor, reply.asked_for[0]))
+        if reply.statistics:
+            model_tensors.overwrite(
+                parameters.statistics.buffers(), map(Packed.tensor, reply.statistics)
+            )
         parameters.statistics.remember()
         self._weights = Weights(self._parameters, parameters.names, connection.loaded)
         # Another player may have loaded some, and the program have written to them since.
@@ -108,7 +119,8 @@ class Worker(Strategy):
         own = gradients or Gradients(self._parameters, [], examples=0)
         if own.borrowed:
             check_gradients(own.tensors, parameters.tensors, parameters.names)
-        if by_row := {row: g for row, g in enumerate(own.tensors) if g is not None}:
+        pairs = enumerate(zip(own.tensors, self._parameters, strict=False))
+        if by_row := {row: g for row, (g, p) in pairs if g is not None and p.requires_grad}:
             own.unscale()  # which raises if no example was counted
         self._amend_load()
         writes = self._weights.likely_writes(by_row)
@@ -116,8 +128,10 @@ class Worker(Strategy):
         if not self._terms.asynchronous:
             hyper = hyper._replace(schedules=(), decay_schedule=None)
         version = self._claimed_version(writes)
-        push = Push(version, own.unit, own.examples, own.loss_scale, hyper, parcels)
-        self._has_pushed, self._checkpoint = True, None
+        examples = own.examples if by_row else 0
+        statistics = list(map(Packed.of, parameters.statistics.buffers()))
+        push = Push(version, own.unit, examples, own.loss_scale, hyper, parcels, statistics)
+        self._has_pushed, self._joined_late, self._checkpoint = True, False, None
         own.consume()  # so that an interrupt cannot make the gradient count twice
         self._reply = self._connection.call("push", self._connection.worker, self._number, push)
 
@@ -143,11 +157,7 @@ class Worker(Strategy):
         if self._has_pushed or not (writes or self._checkpoint):
             return None if self._terms.asynchronous else self._version
         if writes and self._joined_late:
-            warnings.warn(
-                "this worker wrote to its weights after joining a run that is under way, and the "
-                "servers' replace them. To go back to a checkpoint, load the optimizer too.",
-                stacklevel=5,
-            )
+            warn_at_users_line(_TOO_LATE)
             return -1
         return self._version
 
@@ -203,7 +213,13 @@ class Worker(Strategy):
             self._parameters,
             self._connection,
         )
-        writes = self._weights.hand_over()
+        writes, counts = self._weights.hand_over(), (progress.updates, progress.skips)
+        if self._joined_late and connection.call(
+            "is_ahead", connection.worker, self._number, counts
+        ):
+            warn_at_users_line(_TOO_LATE)
+            self._version = -1  # so its first gradient is stale, and it gets the servers' weights
+            return False
 
         def message(rows: list[int]) -> object:
             state = {

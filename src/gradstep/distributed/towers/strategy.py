@@ -1,14 +1,14 @@
 """`gs.Towers`: a copy of the model on each device, in one process."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, cycle
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradstep.distributed.device_replica import DeviceReplica
 from gradstep.distributed.spread import spreads_of
+from gradstep.distributed.towers.device_replica import DeviceReplica
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.step import backward
 from gradstep.step.accumulator import PER_REPLICA, Accumulator
@@ -33,7 +33,8 @@ class Towers:
             raise ValueError(f"devices must be a list of one or more devices, not {devices!r}")
         self.devices = list(map(torch.device, devices))
         model.to(self.devices[0])
-        self._copies = [DeviceReplica(model, device) for device in self.devices[1:]]
+        first = torch.empty(0, device=self.devices[0]).device  # with its index
+        self._copies = [DeviceReplica(model, (first, device)) for device in self.devices[1:]]
         self._model = model
 
     @property
@@ -69,7 +70,7 @@ class _OnTowers(Strategy):
 
     def sync(self) -> None:
         for replica in self._copies:
-            replica.catch_up()
+            replica.after_step()
 
     def __reduce__(self) -> Any:
         raise TypeError("an optimizer on gs.Towers cannot be copied or pickled: use its state_dict")
@@ -102,6 +103,7 @@ class _TowerSource(Accumulator):
             if not (graphs[tower].leaves or graphs[tower].custom):
                 backward.refuse_unreached(self.parameters)
             tensors = backward.differentiate(loss, scale, graphs[tower], everywhere, retain)
+            tensors = _unless_frozen(tensors, parameters)  # a copy hears of that only when called
             parts = [tensors[start : start + size] for start in range(0, len(tensors), size)]
             if not (parts := list(filter(backward.any_tensor, parts))):
                 backward.refuse_unreached(self.parameters)
@@ -125,9 +127,15 @@ class _TowerSource(Accumulator):
     def finalize(self) -> Gradients | None:
         self._on_other_towers()
         gradients = super().finalize()
-        if gradients is not None and gradients.is_raw:
+        if gradients is None:
+            return None
+        if gradients.is_raw:
             raise RuntimeError(_BY_TORCH)
-        if gradients is not None and self._sums:
+        gradients.tensors = _unless_frozen(gradients.tensors, self.parameters.tensors)
+        if not backward.any_tensor(gradients.tensors):
+            self.clear()
+            return None
+        if self._sums:
             gradients.spreads = spreads_of(gradients, list(self._sums.values()))
         return gradients
 
@@ -146,6 +154,11 @@ _BY_TORCH = (
     "under gs.Towers, loss.backward() leaves gradients where no step finds them all. Pass the list "
     "of losses to opt.backward or opt.minimize."
 )
+
+
+def _unless_frozen(gradients: list[Tensor | None], parameters: list[Tensor]) -> list[Tensor | None]:
+    """`gradients` are those of one tower, or of one after the other."""
+    return [x if p.requires_grad else None for x, p in zip(gradients, cycle(parameters))]
 
 
 def _pair_up(losses: Any, weight: Any, towers: int) -> dict[int, tuple[Tensor, float]]:

@@ -14,16 +14,44 @@ from gradstep.compat.compile import untraced
 from gradstep.compat.internals import (
     accumulate_hooks_of,
     buffers_of,
+    children_of,
     foreach_copy_,
     gradient_hooks_of,
     parameters_of,
     share_hooks,
     version_of,
 )
+from gradstep.distributed.towers import spectral_norm
+from gradstep.distributed.towers.attributes import Attributes, Devices
+from gradstep.distributed.towers.hooks import SharedHooks
+from gradstep.step.identity import same_objects
 from gradstep.step.parameters import Parameters
 
-_PLAIN = {bool, int, float, str}
 _kind = attrgetter("shape", "dtype", "requires_grad")
+
+
+class _Layer:
+    """A module of the model, and what keeps its copy like it."""
+
+    def __init__(
+        self, name: str, original: nn.Module, twins: dict[int, Any], devices: Devices
+    ) -> None:
+        self.name, self.original, twin = name or "the model", original, twins[id(original)]
+        self.attributes = Attributes(original, twin, twins, devices)
+        self.hooks = SharedHooks(original, twin)
+        has_vectors = spectral_norm.vectors_of(original)
+        self.iteration = spectral_norm.PowerIteration(original) if has_vectors else None
+        self._children = list(children_of(original).values())
+
+    def follow(self) -> bool:
+        """Returns whether the copy has got a new hook that runs before its pass."""
+        if not same_objects(list(children_of(self.original).values()), self._children):
+            raise RuntimeError(
+                f"a layer of {self.name} was added, removed or replaced after gs.Towers copied it. "
+                "Build the towers afterwards."
+            )
+        self.attributes.follow()
+        return self.hooks.follow()
 
 
 class DeviceReplica:
@@ -32,14 +60,23 @@ class DeviceReplica:
     So a load, a clamp through `.data`, `eval()` or a new dropout rate needs no word to the copies.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, devices: Devices) -> None:
         for name, parameter in model.named_parameters():
             if is_lazy(parameter):
                 raise ValueError(f"{name} has no values yet: run the model once before copying it")
-        self._device = device
-        self.copy = copy.deepcopy(model).to(device)
+        self._device = devices[1]
+        self.copy = copy.deepcopy(model).to(self._device)
         self.copy.zero_grad()
-        self._originals = dict(zip(self.copy.modules(), model.modules(), strict=True))
+        pairs = [
+            *zip(model.modules(), self.copy.modules(), strict=True),
+            *zip(model.parameters(), self.copy.parameters(), strict=True),
+        ]
+        twins: dict[int, Any] = {id(each): pair[1] for pair in pairs for each in pair}
+        self._layers: dict[nn.Module, _Layer] = {
+            twins[id(module)]: _Layer(name, module, twins, devices)
+            for name, module in model.named_modules()
+        }
+        self._parents = {child: each for each in self._layers for child in each.children()}
         self._sources: list[Tensor] = list(model.parameters())
         self._counterparts = dict(zip(map(id, self._sources), self.copy.parameters(), strict=True))
         self._seen = list(map(_mark, self._sources))
@@ -63,9 +100,21 @@ class DeviceReplica:
                 share_hooks(original, counterpart)
         return found
 
-    @torch.no_grad()
+    def after_step(self) -> None:
+        for layer in self._layers.values():
+            if layer.iteration is not None:
+                layer.iteration.restart()
+        self._catch_up_weights()
+
     def catch_up(self) -> None:
-        """Takes the weights whose versions have moved, for code that reads them without a call.
+        """For code that reads the copy without a call."""
+        for layer in self._layers.values():
+            layer.follow()
+        self._catch_up_weights()
+
+    @torch.no_grad()
+    def _catch_up_weights(self) -> None:
+        """Takes the weights whose versions have moved.
 
         This write is one that autograd sees, so a graph of the old weights raises.
         """
@@ -88,6 +137,7 @@ class DeviceReplica:
 
     @untraced
     def _leave(self, module: nn.Module, arguments: Any, output: Any) -> None:
+        self._layers[module].attributes.after_own_pass()
         thread = threading.get_ident()
         if (depth := self._depths.pop(thread, 1) - 1) > 0:
             self._depths[thread] = depth
@@ -96,20 +146,36 @@ class DeviceReplica:
     def _refresh(self, root: nn.Module) -> None:
         targets: list[Any] = []
         sources: list[Any] = []
+        if self._layers[root].follow():
+            raise RuntimeError(
+                f"a new pre-hook of {self._layers[root].name} came too late for this call of its "
+                "copy. Read towers.models again after adding one."
+            )
+        caller = root  # its parents may have been entered through a method, which runs no hook
+        while caller in self._parents:
+            self._layers[caller := self._parents[caller]].follow()
         for module in root.modules():
-            original = self._originals[module]
-            vars(module).update(item for item in vars(original).items() if type(item[1]) in _PLAIN)
+            layer = self._layers[module]
+            original = layer.original
+            if module is not root:
+                layer.follow()
+            buffers = buffers_of(original)
+            if (iteration := layer.iteration) is not None:
+                buffers = {k: v for k, v in buffers.items() if k not in iteration.names}
+                buffers |= iteration.take()
             for name, source in parameters_of(original).items():
                 if source is not None:
                     targets.append(parameters_of(module).get(name))
                     sources.append(source)
-            for name, buffer in buffers_of(original).items():
+            for name, buffer in buffers.items():
                 own = buffers_of(module).get(name)
                 if own is not None and buffer is not None and _kind(own) == _kind(buffer):
                     targets.append(own)
                     sources.append(buffer)
                 elif buffer is not None:  # a cache that the first tower has filled or grown
                     buffers_of(module)[name] = buffer.to(self._device, copy=True)
+                else:
+                    buffers_of(module)[name] = None
         if targets:
             _follow(targets, sources)
             # Through .data, an earlier forward pass of this step keeps its graph.
