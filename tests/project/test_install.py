@@ -14,8 +14,9 @@ ROOT = Path(__file__).parents[2]
 
 # None in `sys.modules` makes a package look as if it were not installed.
 WITHOUT_EXTRAS = """
-import sys
-absent = "PIL cryptography dp_accounting matplotlib ray scipy sklearn tensorboard tqdm triton"
+import runpy, sys
+absent = "PIL cryptography dp_accounting filelock matplotlib ray scipy sklearn"
+absent += " tensorboard tqdm triton"
 sys.modules.update(dict.fromkeys(absent.split()))
 sys.stderr = sys.stdout
 
@@ -28,10 +29,16 @@ opt = gs.AdamW(model, clip_norm=1, average=0.9, loss_scale=8)
 for line in sys.argv[1:]:
     try:
         print(eval(line), "\\f")
-    except ImportError as error:
+    except (ImportError, SystemExit) as error:
         print(error, "\\f")
 """
 TRAINING = "opt.minimize(model.weight.sum()).applied, opt.backend"
+HELP = "sys.argv.__setitem__(slice(1, None), ['train', '--help']), runpy.run_module('gradstep')"
+RECIPES = "exec('from gradstep.recipes import acgan, glow, joint_glow, private, sagan') or 'fine'"
+WITH_PRIVACY = (
+    "[sys.modules.pop(name) for name in ('cryptography', 'dp_accounting', 'scipy')]"
+    " and main('epsilon --noise=10 --rate=1 --steps=1'.split())"
+)
 NEEDS = {
     "gs.Privacy(10, 1, clip=1, noise=1)": "privacy",
     "gs.privacy.epsilon_for_noise(1, 1e-5, 10, 0.1)": "privacy",
@@ -45,7 +52,7 @@ NEEDS = {
 @pytest.fixture(scope="module")
 def outputs(tmp_path_factory):
     """What each line prints or raises in a process that has only the core's dependencies."""
-    lines, folder = [TRAINING, *NEEDS], tmp_path_factory.mktemp("bare")
+    lines, folder = [TRAINING, *NEEDS, HELP, RECIPES, WITH_PRIVACY], tmp_path_factory.mktemp("bare")
     command = [sys.executable, "-c", WITHOUT_EXTRAS, *lines]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout
@@ -59,6 +66,18 @@ def test_the_core_needs_no_extra(outputs):
 @pytest.mark.parametrize("line", NEEDS)
 def test_a_missing_extra_says_how_to_get_it(line, outputs):
     assert f'pip install ".[{NEEDS[line]}]"' in outputs[line]
+
+
+def test_help_and_a_recipes_own_file_need_no_extra(outputs):
+    assert "--loss-scale" in outputs[HELP] and outputs[HELP].split()[-1] == "0"
+    assert outputs[RECIPES].strip() == "fine"
+
+
+def test_the_calculator_needs_the_privacy_extra_and_no_other(outputs):
+    (refused,) = (outputs[line] for line in NEEDS if "main('epsilon" in line)
+    _error, status = refused.strip().splitlines()
+    assert status == "1"
+    assert outputs[WITH_PRIVACY].split()[::5] == ["epsilon", "0"]
 
 
 @pytest.fixture

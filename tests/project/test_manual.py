@@ -1,5 +1,6 @@
 """The manual's examples run, page by page."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gradstep as gs
+from gradstep.privacy import accounting
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *(f"docs/{name}.md" for name in ("step", "rules", "checkpoints", "privacy"))]
@@ -22,6 +24,9 @@ def test_examples_run_and_train(page, tmp_path, monkeypatch):
     monkeypatch.setattr(
         gs.privacy.per_example.layers, "KINDS", dict(gs.privacy.per_example.layers.KINDS)
     )
+    # A coarser grid still bounds epsilon, and is much quicker. Its results are not kept.
+    monkeypatch.setattr(accounting, "_GRID", 1e-3)
+    monkeypatch.setattr(accounting, "_epsilon", functools.cache(accounting._epsilon.__wrapped__))
     assert trains(page)
 
 

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from gradstep.recipes import acgan
 from gradstep.recipes.cli import main
+from gradstep.recipes.trainer import pictures
 from gradstep.recipes.trainer.loop import TASKS
 
 _SMALL_FLOW = ["--batch-size=8", "--depth=1", "--width=4"]
@@ -24,6 +26,26 @@ QUICK = {
 DATA = "tiny.npz"
 PIXELS = np.random.RandomState(0).randint(0, 256, (30, 4, 4), np.uint8)
 LABELS = np.arange(30) % 3
+
+
+def _narrow_pyramid(shape, pyramid=acgan.pyramid):
+    channels, (top, *grid) = pyramid(shape)
+    return [count // 2 for count in channels], (top // 2, *grid)
+
+
+# A plot takes longer than a tiny run, so its file holds the numbers that would be drawn.
+_SHRUNK = {
+    (acgan, "FEATURES"): 256,
+    (acgan, "pyramid"): _narrow_pyramid,
+    (pictures, "losses"): lambda *numbers: repr(numbers).encode(),
+    (pictures, "accuracy"): lambda *numbers: repr(numbers).encode(),
+}
+SHIPPED = {place: getattr(*place) for place in _SHRUNK}
+
+
+def shrink(patch):
+    for (module, name), value in _SHRUNK.items():
+        patch.setattr(module, name, value)
 
 
 def write_data(path=DATA):

@@ -1,12 +1,11 @@
 """`gradstep epsilon`, and the rounding of privacy figures."""
 
 import math
-import subprocess
-import sys
 
 import pytest
 
 from gradstep.privacy import epsilon_for_noise
+from gradstep.recipes import cli
 from gradstep.recipes.cli import main
 from gradstep.recipes.rounding import round_up
 
@@ -21,6 +20,19 @@ def test_noise_gives_the_published_epsilon(capsys, sampling):
     epsilon = figure(capsys, f"--noise=1.5 --steps=2250 {sampling}")
     assert epsilon == pytest.approx(6.78, abs=0.02)  # from Opacus's tests
     assert epsilon >= epsilon_for_noise(1.5, 1e-5, 2250, 0.04)
+
+
+@pytest.mark.parametrize(
+    "form", ["{},000", "{}_000", "{}e3", "{}.0E+3", "{} 000", "{}\u202f000", "{}'000", " {}000.0 "]
+)
+def test_counts_are_taken_as_people_write_them(monkeypatch, form):
+    asked = []
+    monkeypatch.setattr(cli, "epsilon_for_noise", lambda *given: asked.append(given) or 1.0)
+    counts = {"examples": 60, "lot-size": 3, "steps": 1}
+    assert (
+        main(["epsilon", "--noise=2", *(f"--{k}={form.format(v)}" for k, v in counts.items())]) == 0
+    )
+    assert asked == [(2, 1e-5, 1000, 0.05)]
 
 
 def test_the_printed_noise_just_fits_the_budget(capsys):
@@ -44,6 +56,9 @@ def test_figures_are_rounded_up(value, text):
         ("--rate=0.1 --noise=nan", "--noise"),
         ("--rate=0.1 --epsilon=0", "--epsilon"),
         ("--rate=0.1 --noise=1 --delta=1", "--delta"),
+        ("--rate=1e-6 --noise=1 --steps=1000000000", "from 1 to 1,000,000"),
+        ("--rate=0.1 --noise=1,500", "--noise"),
+        ("--noise=1 --examples=60000 --lot-size=2.048", "write 2048 or 2.0480"),
         ("--rate=1.1 --noise=1", "--rate"),
         ("--noise=1 --examples=10", "--lot-size, or --rate"),
         ("--noise=1 --examples=10 --lot-size=5 --rate=0.1", "--lot-size, or --rate"),
@@ -56,19 +71,3 @@ def test_bad_options_are_named_in_one_line(capsys, options, named):
     assert stop.value.code == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert named in line
-
-
-def test_it_needs_the_privacy_extra_and_no_other():
-    script = """
-import sys
-sys.modules.update(dict.fromkeys(["matplotlib", "PIL", "sklearn", "tqdm", "dp_accounting"]))
-from gradstep.recipes.cli import main
-command = "epsilon --noise=10 --rate=1 --steps=1".split()
-assert main(command) == 1
-del sys.modules["dp_accounting"]
-assert main(command) == 0
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    (line,) = result.stderr.splitlines()
-    assert 'pip install ".[privacy]"' in line

@@ -19,7 +19,7 @@ def weight_shapes(module):
     return [tuple(p.shape) for p in module.parameters() if p.dim() > 1]
 
 
-def test_the_layers_at_28x28():
+def test_the_layers_at_28x28(as_shipped):
     with torch.device("meta"):
         model = acgan.ACGAN((1, 28, 28), classes=10)
     top = 7 * 7 * 128

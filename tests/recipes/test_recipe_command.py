@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import subprocess
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -70,8 +69,20 @@ def test_options_reach_every_player(monkeypatch, capsys, precision, loss_scale, 
 
 
 def test_a_run_that_only_overflows_says_so(capsys):
-    train("--loss-scale=1e30")
-    assert capsys.readouterr().out.count("most steps overflowed") == 3
+    assert train("--loss-scale=1e30") == 1
+    output, errors = capsys.readouterr()
+    assert output.count("most steps overflowed") == 3
+    assert "try a lower --loss-scale" in errors
+
+
+@pytest.mark.parametrize(
+    "run", ["glow --lr=1e3", "glow --lr=1e30", "joint-glow --lr=1e4", "private --lr=1e6"]
+)
+def test_a_run_that_diverges_fails_and_so_does_its_command_again(capsys, run):
+    for _ in range(2):
+        assert recipe_support.train(*run.split(), f"--data=../{DATA}") == 1
+        assert "the run in run failed: it diverged" in capsys.readouterr().err
+    assert recipe_support.saved()["history"]["step"] == 4
 
 
 @pytest.mark.parametrize(
@@ -80,6 +91,7 @@ def test_a_run_that_only_overflows_says_so(capsys):
         "--precision=fp8",
         *(f"--loss-scale={value}" for value in ["0", "-8", "nan", "inf", "big"]),
         *(f"--steps={value}" for value in ["0", "-1", "1.5", "9" * 30]),
+        *(f"--steps={value}" for value in ["1,5", "1.000", "0,001", "1e-3", "1e999999999", "nan"]),
         *(f"--seed={value}" for value in ["-1", 2**32]),
         "--out=",
         "--size=257",
@@ -152,21 +164,12 @@ def test_summaries_go_on_across_a_resume():
 
 
 @pytest.mark.parametrize("recipe", ["acgan", "sagan", "glow", "joint-glow"])
-def test_data_out_and_steps_are_enough(recipe):
+def test_data_out_and_steps_are_enough(recipe, as_shipped):
     for number, name in enumerate(["$\\x$ <b>", "chèvre"] * 3):
         Path("photos", name).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (5, 3 + number), (40 * number, 0, 9)).save(f"photos/{name}/{number}.jpg")
     assert main(["train", recipe, "--data=photos", "--out=run", "--steps=1"]) == 0
     assert listing("run") == RESULTS
-
-
-def test_help_does_not_load_the_recipes_needs():
-    command = [sys.executable, "-X", "importtime", "-m", "gradstep", "train", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--loss-scale" in result.stdout
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "argparse" in imported
-    assert not imported & {"matplotlib", "sklearn"}
 
 
 def test_the_grid_has_a_row_for_each_class_and_wraps_a_long_one():
@@ -178,7 +181,7 @@ def test_the_grid_has_a_row_for_each_class_and_wraps_a_long_one():
         assert tiles[:: height // 2, :: width // pictures.COLUMNS].tolist() == shades.tolist()
 
 
-def test_a_single_step_shows_in_the_plot():
+def test_a_single_step_shows_in_the_plot(as_shipped):
     plot = pixels(io.BytesIO(pictures.losses({"D": [1.0]}))).astype(int)
     away_from_the_legend = plot[:, : plot.shape[1] * 3 // 4]
     assert np.ptp(away_from_the_legend, axis=2).max() > 100  # all but the curves is grey
@@ -192,12 +195,3 @@ def test_the_help_gives_every_setting_and_each_recipes_default(capsys):
         assert all(f"--{field.name.replace('_', '-')} " in text for field in fields(kind))
     assert "(default: 8 for glow; 4 for joint-glow)" in text
     assert "40 epochs for private" in text
-
-
-def test_a_recipes_own_file_needs_no_extra():
-    script = """
-import sys
-sys.modules.update(dict.fromkeys(["filelock", "matplotlib", "PIL", "sklearn", "tqdm"]))
-from gradstep.recipes import acgan, glow, joint_glow, private, sagan
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

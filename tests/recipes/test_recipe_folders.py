@@ -101,8 +101,6 @@ def test_train_and_test_folders_are_splits_and_not_classes():
     assert (images.shape, images.names, images.labels.tolist()) == ((1, 4, 4), ["cat"], [0, -1])
     images, _ = data.load_with_held_out(Path(), all_classes=True)
     assert (images.shape, images.names) == ((3, 9, 9), ["cat", "rare"])
-    put("truck/a.png")
-    assert data.load(Path()).names == ["Train", "test", "truck"]
 
 
 def png(width=64, height=64):

@@ -1,9 +1,11 @@
 """`gradstep train private`: that it learns, what it spends, and what it keeps to itself."""
 
+import functools
 import itertools
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
@@ -16,6 +18,7 @@ from test_recipe_data import idx
 from tqdm import tqdm
 
 import gradstep as gs
+from gradstep.privacy import accounting
 from gradstep.recipes import data, private
 from gradstep.recipes.cli import main
 from gradstep.recipes.settings import PrivateSettings
@@ -55,7 +58,10 @@ def write_pair(prefix, pixels, labels):
         Path(f"{prefix}-{name}-ubyte").write_bytes(idx(np.asarray(array, np.uint8)))
 
 
-def test_the_defaults_learn_from_a_few_hundred_images(capsys):
+def test_the_defaults_learn_from_a_few_hundred_images(capsys, monkeypatch, as_shipped):
+    # A coarser grid still bounds epsilon, and is ten times as quick. Its results are not kept.
+    monkeypatch.setattr(accounting, "_GRID", 1e-3)
+    monkeypatch.setattr(accounting, "_epsilon", functools.cache(accounting._epsilon.__wrapped__))
     digits = data.load(None)
     write_pair("train", digits.pixels[:400, 0], digits.labels[:400])
     assert main(["train", "private", "--data=.", "--out=run", f"--seed={SEED}"]) == 0
@@ -194,6 +200,35 @@ def test_only_the_noised_weights_depend_on_the_training_images(capsys):
     assert first["history"]["curves"] == {}
 
 
+def test_a_resume_knows_its_training_images_by_a_digest_outside_the_run(capsys):
+    def resume(shade, out="run"):
+        write_pair("train", np.full((30, 3, 3), shade), [0, 1] * 15)
+        return train("--data=.", f"--out={out}")
+
+    write_pair("t10k", np.ones((2, 3, 3)), [0, 1])
+    with before_step("private", 0, ctrl_c):
+        assert resume(0) == 130
+    before = contents("run")
+    assert resume(9) == 1
+    assert "was trained on other images" in capsys.readouterr().err
+    assert contents("run") == before
+    state = Path(os.environ["XDG_STATE_HOME"], "gradstep")
+    assert state.stat().st_mode & 0o777 == 0o700
+    assert not any(d.read_bytes() in file for d in state.iterdir() for file in before.values())
+
+    shutil.copytree("run", "copy")
+    assert resume(0) == 0
+    assert "began elsewhere" not in capsys.readouterr().out
+    assert resume(0, "copy") == 0
+    assert "began elsewhere" in capsys.readouterr().out
+
+
+def test_a_run_needs_no_home(monkeypatch, capsys):
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
+    assert train() == 0
+    assert "by path and count" in capsys.readouterr().out
+
+
 def test_a_private_run_cannot_be_extended(capsys):
     assert train("--out=run") == 0
     assert train("--out=run", "--steps=3") == 1
@@ -204,6 +239,7 @@ def test_a_private_run_cannot_be_extended(capsys):
     ("command", "named"),
     [
         ("private --noise=1 --epsilon=1", "not allowed with"),
+        ("private --steps=1e9", "at most 1,000,000"),
         ("private --noise=0", "--noise"),
         ("private --loss-scale=8", "does not take --loss-scale"),
         ("acgan --epsilon=1", "does not take --epsilon"),

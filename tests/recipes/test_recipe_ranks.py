@@ -11,7 +11,16 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from recipe_support import QUICK, assert_same_run, before_step, ctrl_c, saved, train, write_data
+from recipe_support import (
+    QUICK,
+    assert_same_run,
+    before_step,
+    ctrl_c,
+    saved,
+    shrink,
+    train,
+    write_data,
+)
 
 from gradstep.recipes import data, glow
 from gradstep.recipes.trainer import atomic
@@ -34,6 +43,7 @@ def attempt(*command):
 
 def on_each_rank(folder):
     os.chdir(folder)
+    shrink(pytest.MonkeyPatch())
     rank, found, real_iterate = dist.get_rank(), {}, Trainer.iterate
 
     def iterate(run):
@@ -58,6 +68,7 @@ def on_each_rank(folder):
     found["complete"] = attempt("glow", "--out=glow")
     found["conflict"] = attempt("glow", "--out=glow", "--seed=1")
     found["no data"] = attempt("glow", "--out=none", *["--data=nowhere"] * rank)
+    found["other data"] = attempt("glow", "--out=none", *["--size=8"] * rank)
     with contextlib.ExitStack() as later:
         full = mock.patch("os.fsync", side_effect=OSError("disk full"))
         with before_step("glow", 1, lambda: later.enter_context(full)):
@@ -95,7 +106,7 @@ def test_ctrl_c_on_one_rank_stops_both_and_they_resume_exactly(both, folder, rec
 
 def test_only_rank_0_prints_and_writes(both):
     attempts = [value for value in both[1].values() if isinstance(value, dict) and "files" in value]
-    assert len(attempts) == 19
+    assert len(attempts) == 20
     assert {(each["output"], each["files"]) for each in attempts} == {("", 0)}
     assert "on 2 processes" in both[0]["glow", "whole"]["output"]
 
@@ -106,6 +117,7 @@ def test_only_rank_0_prints_and_writes(both):
         ("complete", 0, "is complete"),
         ("conflict", 1, "has --seed 0, not 1"),
         ("no data", 1, "on rank 1: nowhere does not exist"),
+        ("other data", 1, "on rank 1: --data holds other images than on rank 0"),
         ("full disk", 1, "disk full"),
     ],
 )

@@ -86,10 +86,32 @@ def test_sigterm_saves_too_and_only_a_later_signal_does_not_wait(monkeypatch):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
+def test_a_signal_that_also_ends_the_reader_of_the_output_saves(monkeypatch, number):
+    reader, writer = os.pipe()
+    before = signal.signal(number, signal.SIG_DFL)
+    with open(writer, "w", buffering=1) as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        patch.setattr(sys, "stderr", pipe)
+        with before_step("glow", 1, lambda: (os.close(reader), signal.raise_signal(number))):
+            status = train("glow")
+    signal.signal(number, before)
+    assert (status, saved()["history"]["step"]) == (130, 2)
+
+
+def test_under_nohup_a_closed_terminal_does_not_stop_the_run():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with before_step("glow", 1, lambda: signal.raise_signal(signal.SIGHUP)):
+        status = train("glow")
+    signal.signal(signal.SIGHUP, before)
+    assert status == 0
+
+
 def test_sigkill_in_mid_save():
     script = """
 import os, signal, sys
 from gradstep.recipes.cli import main
+from gradstep.recipes.trainer import pictures
 from gradstep.recipes.trainer.checkpoint import Checkpoint
 
 def die(descriptor):
@@ -102,6 +124,7 @@ def save(checkpoint, path, save=Checkpoint.save):
     save(checkpoint, path)
 
 Checkpoint.save = save
+pictures.losses = lambda curves: b""
 main(sys.argv[1:])
 """
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
@@ -197,10 +220,17 @@ def serialised(value):
     return buffer.getvalue()
 
 
+def with_a_zeroed_weight():
+    whole, weights = FORMAT_1.read_bytes(), torch.load(FORMAT_1, weights_only=True)["model"]
+    weight = max(weights.values(), key=torch.count_nonzero).numpy().tobytes()
+    return whole.replace(weight, bytes(len(weight)))
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (lambda: b"", "is damaged"),
+        (with_a_zeroed_weight, "fails its checksum"),
         (lambda: b"some text", "is damaged"),
         (lambda: FORMAT_1.read_bytes()[:5000], "is damaged"),
         (lambda: serialised({"model": {}}), "not the checkpoint of a gradstep run"),

@@ -5,13 +5,14 @@ import os
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 from gradstep.privacy import epsilon_for_noise, noise_for_budget
+from gradstep.recipes import terminal
 from gradstep.recipes.options import add_options, flag, path
 from gradstep.recipes.rounding import round_up
 from gradstep.recipes.settings import RECIPES, EpsilonSettings, Request, ServerSettings
@@ -34,6 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = vars(_parser().parse_args(argv))
     run, parser = given.pop("chosen")
     del given["command"]
+    with terminal.dispensable_output() if run is train else nullcontext():
+        return _status(run, given, parser)
+
+
+def _status(run: Callable[..., None], given: dict[str, Any], parser: ArgumentParser) -> int:
     try:
         run(**given)
     except ArgumentTypeError as error:
@@ -42,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("gradstep: interrupted", *interrupt.args, sep=": ", file=sys.stderr)
         return 130
     except (ImportError, OSError, RuntimeError, ValueError) as error:
-        print(f"gradstep: error: {error}", file=sys.stderr)
+        print(f"gradstep: error: {terminal.escaped(str(error))}", file=sys.stderr)
         return 1
     return 0
 
@@ -105,7 +111,7 @@ class _Parser(ArgumentParser):
         if re.search("unrecognized arguments|ambiguous option|invalid choice", message):
             # After a mistyped --seed, the stray number is a secret.
             message = re.sub(r"\b\d+\b", "N", message)
-        self.exit(2, f"gradstep: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"gradstep: error: {terminal.escaped(message)} (see {self.prog} --help)\n")
 
 
 def _parser() -> ArgumentParser:

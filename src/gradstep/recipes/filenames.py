@@ -9,9 +9,11 @@ SUMMARIES, LOCK = "summaries", ".lock"
 OUTPUTS = SETTINGS, RESULTS, SAMPLES, LOSSES, ACCURACY
 
 
-def is_picture(name: str) -> bool:
+def is_output(name: str) -> bool:
     """One that `gradstep train` or `gradstep sample` wrote."""
-    return name in (SAMPLES, LOSSES, ACCURACY) or bool(re.fullmatch(r"samples-\d+\.png", name))
+    return name in (CHECKPOINT, SUMMARIES, *OUTPUTS) or bool(
+        re.fullmatch(r"samples-\d+\.png", name)
+    )
 
 
 def numbered(folder: Path, stem: str, suffix: str = "") -> tuple[list[Path], Path]:

@@ -2,11 +2,13 @@
 
 import math
 import os
+import re
 import unicodedata
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, field, fields
+from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -82,11 +84,34 @@ def _defaults(by_title: Mapping[str, Field[Any]], unset: str) -> str:
 
 def between(least: int, most: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= most:
+        value = _amount(text)
+        if value is None or not least <= value <= most or value != int(value):
             raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
-        return int(text)
+        return int(value)
 
     return whole_number
+
+
+def expected_count(text: str) -> float:
+    value = _amount(text)
+    return positive(text if value is None else str(value))
+
+
+def _amount(text: str) -> Decimal | None:
+    """A number of things as people write it: 60000, 60,000, 60 000, 60_000 or 6e4."""
+    text = text.strip()
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        raise ArgumentTypeError(
+            f"the point in {text!r} may set off thousands or a fraction: write "
+            f"{text.replace('.', '')} or {text}0"
+        )
+    if re.fullmatch(r"[1-9]\d{0,2}([,'\s]\d{3})+", text):
+        text = re.sub(r"\D", "", text)
+    try:
+        value = Decimal(text)
+    except InvalidOperation:
+        return None
+    return value if value.is_finite() else None
 
 
 def such_that(fits: Callable[[float], bool], wanted: str) -> Callable[[str], float]:

@@ -72,3 +72,10 @@ def accuracy(model: nn.Module, pixels: Tensor, labels: Tensor) -> float:
     """For held-out images only. The result is exact, so it does not protect them."""
     guesses = torch.cat([logits(model, batch).argmax(1) for batch in pixels.split(BATCH_SIZE)])
     return int((guesses.cpu() == labels).sum()) / len(labels)
+
+
+@torch.no_grad()
+def mean_loss(model: nn.Module, pixels: Tensor, labels: Tensor) -> float:
+    """For held-out images only, like `accuracy`."""
+    scores = torch.cat([logits(model, batch) for batch in pixels.split(BATCH_SIZE)])
+    return F.cross_entropy(scores.cpu(), labels).item()

@@ -17,6 +17,7 @@ from gradstep.recipes.options import LossScale, between, not_negative, option, p
 Precision = Literal["fp16", "bf16", "fp32"]
 
 DEFAULT_EPSILON = 3.0
+_MOST_LOTS = 10**6  # accounting for many more would not end in reasonable time
 _NOISE = "the noise's deviation, in units of the clip"
 
 
@@ -147,7 +148,7 @@ class PrivateSettings(Settings):
     """What is left as None is chosen to suit the size of the data set."""
 
     recipe = "private"
-    # The noise was chosen for the steps, and only its path tells which training set this is.
+    # The noise was chosen for the steps, and a run that was moved knows its images by their path.
     free = Settings.free - {"steps", "data"}
 
     steps: int | None = None
@@ -170,6 +171,8 @@ class PrivateSettings(Settings):
     lr: float | None = None
 
     def __post_init__(self) -> None:
+        if self.steps is not None and self.steps > _MOST_LOTS:
+            raise ValueError(f"argument --steps: a private run takes at most {_MOST_LOTS:,}")
         if self.seed is not None and self.seed < 2**64:
             raise ValueError(
                 "a private run's --seed must be at least 2^64, because whoever guesses it can "
@@ -229,11 +232,11 @@ class Request:
 class EpsilonSettings:
     """What `gradstep epsilon` converts."""
 
-    steps: int = option(MISSING, options.count, "lots drawn")
+    steps: int = option(MISSING, between(1, _MOST_LOTS), "lots drawn")
     noise: float | None = option(None, positive, _NOISE, one_of="dp")
     epsilon: float | None = option(None, positive, "the budget to find the noise for", one_of="dp")
     examples: int | None = option(None, between(1, 10**15), "in the data set")
-    lot_size: float | None = option(None, positive, "examples expected in a lot")
+    lot_size: float | None = option(None, options.expected_count, "examples expected in a lot")
     rate: float | None = option(
         None, options.up_to_one, "an example's chance to be in a lot, in place of those two"
     )

@@ -10,36 +10,40 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from gradstep.recipes.data.brightness import Levels
 from gradstep.recipes.data.limits import MAX_PIXELS
 from gradstep.recipes.layers import Shape
 
-# HEIC is here so that such photos are named in an error, and not left out in silence.
-SUFFIXES = {
-    *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpe", ".jpeg", ".jpg"),
-    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
-}
 # Not all that Pillow has: for EPS, say, it would start another program.
-_FORMATS = "PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF"
+_FORMATS = "PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA", "PCX"
+SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
+SUFFIXES |= {".heic", ".heif"}  # a phone's photos, which are surely meant, so they are an error
 
 
 class Header(NamedTuple):
     path: Path
     channels: int
     shorter_side: int
+    sixteen_bit: bool
+    has_more_frames: bool
 
 
 def read_header(path: Path) -> Header:
     with _opened(path) as image:
         grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
-        return Header(path, 1 if grey else 3, min(image.size))
+        # A camera's JPEG may carry a preview, which is no further image.
+        more = image.format != "MPO" and getattr(image, "is_animated", False)
+        return Header(path, 1 if grey else 3, min(image.size), image.mode.startswith("I"), more)
 
 
-def read(path: Path, shape: Shape) -> NDArray[np.uint8]:
+def read(path: Path, shape: Shape) -> tuple[NDArray[np.uint8], Levels]:
     """The picture as a viewer shows it: upright, and on white where it is transparent."""
     with _opened(path) as image:
         image.draft(None, (4 * max(shape[1:]),) * 2)  # JPEG can skip the detail that would be lost
         ImageOps.exif_transpose(image, in_place=True)
-        return fit(_opaque(_eight_bit(image)), shape)
+        shown = _opaque(_eight_bit(image)).convert("L" if shape[0] == 1 else "RGB")
+        ranges = np.reshape(shown.getextrema(), (-1, 1, 2))
+        return fit(shown, shape), Levels.of(ranges)
 
 
 def fit(image: Image.Image, shape: Shape) -> NDArray[np.uint8]:
@@ -55,7 +59,6 @@ def fit(image: Image.Image, shape: Shape) -> NDArray[np.uint8]:
 def _opened(path: Path) -> Iterator[Image.Image]:
     if not path.is_file():
         raise ValueError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
-    Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
         with (

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from gradstep.recipes.data import brightness
 from gradstep.recipes.data.limits import MAX_BYTES, MAX_SIDE
-from gradstep.recipes.data.sources import Arrays, Split
+from gradstep.recipes.data.sources import Arrays, Split, TestSet
 
 _UNSIGNED_BYTE = 0x08
 _CHUNK = 2**24
@@ -26,8 +27,8 @@ def holds_images(folder: Path) -> bool:
 
 def find(path: Path) -> Split:
     """The data set in a folder, or the one that a file of images belongs to."""
-    test_set = _find_test_set(path)
-    return _read_pair(path), lambda: _read_pair(test_set) if test_set else None
+    test = _find_test_set(path)
+    return _read_pair(path), TestSet(str(test), lambda: _read_pair(test)) if test else None
 
 
 def _read_pair(path: Path) -> Arrays:
@@ -38,6 +39,7 @@ def _read_pair(path: Path) -> Arrays:
             f"{images_file} holds {len(images)} images, but {labels_file.name} "
             f"holds {len(labels)} labels"
         )
+    brightness.check(f"the images in {images_file}", [brightness.Levels.of(images)], False)
     return Arrays(images_file, images[:, None], labels)
 
 

@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +21,33 @@ class Layout(NamedTuple):
     names: list[str]
 
 
+class Omission(NamedTuple):
+    """Something that lies among the data and is not read."""
+
+    what: str
+    detail: str = ""  # counts and names of files, which a private run does not show
+    is_of_images: bool = (
+        False  # it tells of images that are read, so a private run shows none of it
+    )
+
+    @classmethod
+    def of(cls, what: str, paths: Sequence[Path], is_of_images: bool = False) -> "Omission":
+        detail = f"{len(paths):,}, such as {paths[0]}" if paths[1:] else str(paths[0])
+        return cls(what, detail, is_of_images)
+
+    def describe(self, private: bool = False) -> str:
+        return f"Left out {self.what}" + (
+            f" ({self.detail})" if self.detail and not private else ""
+        )
+
+
 @dataclass(frozen=True)
 class Images:
     pixels: Tensor  # uint8, indexed by image, channel, row and column
     labels: Tensor  # int64, counting from 0 without gaps, and -1 for a class that has no name
     names: list[str]  # what the source calls each class
+    origin: str = ""
+    omissions: tuple[Omission, ...] = ()
 
     def __len__(self) -> int:
         return len(self.labels)

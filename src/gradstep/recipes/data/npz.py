@@ -3,14 +3,17 @@
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gradstep.recipes.data import brightness
+from gradstep.recipes.data.images import Omission
 from gradstep.recipes.data.limits import MAX_BYTES, MAX_SIDE
-from gradstep.recipes.data.sources import Arrays, Split
+from gradstep.recipes.data.sources import Arrays, Split, TestSet
 
 # The names of the images and of their labels, in lower case. They cover Keras and MedMNIST.
 _TRAIN = (
@@ -36,9 +39,12 @@ def find(path: Path) -> Split:
                 _refuse_stray_labels(archive, len(train))
             if test and _key(archive, _TRAIN[1]) and not _key(archive, _TEST[1]):
                 raise ValueError("it has labels for only one of its training and test sets")
+            used = [_key(archive, names) for names in (*_TRAIN, *(_TEST if test else ()))]
+            omissions = tuple(Omission(f"the array {key}") for key in archive if key not in used)
     except (EOFError, MemoryError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
-    return train, lambda: test
+    train = replace(train, omissions=omissions)
+    return train, TestSet(f"in {path}", lambda: test) if test else None
 
 
 def _read(
@@ -83,9 +89,6 @@ def _channels_first(images: NDArray[Any]) -> NDArray[Any]:
 
 
 def _bytes(images: NDArray[Any]) -> NDArray[np.uint8]:
-    """The type alone says what white is. A scale from the values would hang on a single image."""
-    if images.dtype == np.uint8:
-        return images
     kind, width = images.dtype.kind, images.dtype.itemsize
     white = 1 if kind in "bf" else 2**16 - 1 if (kind, width) == ("u", 2) else 255
     if kind not in "bfiu" or not 0 <= images.min() <= images.max() <= white:
@@ -93,8 +96,10 @@ def _bytes(images: NDArray[Any]) -> NDArray[np.uint8]:
             f"its images are {images.dtype}, and not all values lie between 0 and {white}: "
             "save them as uint8, or as floats from 0 to 1"
         )
-    pixels: NDArray[np.uint8] = np.rint(images * np.float32(255 / white)).astype(np.uint8)
-    return pixels
+    if images.dtype != np.uint8:
+        images = np.rint(images * np.float32(255 / white)).astype(np.uint8)
+    brightness.check("its images", [brightness.Levels.of(images)], sixteen_bit=white > 255)
+    return images
 
 
 def _labels(labels: NDArray[Any], count: int) -> NDArray[Any]:

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradstep.recipes.data import folders, idx, loading
-from gradstep.recipes.data.images import Images
-from gradstep.recipes.data.sources import Files
+from gradstep.recipes.data import classes, folders, idx, loading
+from gradstep.recipes.data.folders import Folder
+from gradstep.recipes.data.images import Images, Omission
+from gradstep.recipes.data.sources import Files, Source
 
 
 class Pairs(NamedTuple):
@@ -20,26 +21,28 @@ class Pairs(NamedTuple):
     origin_of_b: str
 
 
-Sides = tuple[Path, Path]  # the folders of A and of B
+Sides = tuple[Folder, Folder]  # A and B
 
 
-def load_pairs(path: Path | None, path_b: Path | None, size: int | None) -> tuple[Pairs, Pairs]:
+class _Folders(NamedTuple):
+    train: Sides
+    test: Sides | None
+    omissions: tuple[Omission, ...]
+
+
+def load_pairs(
+    path: Path | None, path_b: Path | None, size: int | None, conditional: bool = False
+) -> tuple[Pairs, Pairs]:
     """Pairs to train on, and held-out ones. `path` may also hold the two folders, as A and B."""
     if path and path_b:
-        return _from_folders(*_split(path, path_b), size)
-    if path and path.is_dir() and not idx.holds_images(path):
-        if sides := _sides(path):
-            return _from_folders(*_split(*sides), size)
-        training_set, test_set = folders.splits(path)
-        if sides := _sides(training_set):
-            if test_set and not _sides(test_set):
-                raise ValueError(
-                    f"{test_set} must hold the folders A and B, as {training_set} does"
-                )
-            return _from_folders(sides, _sides(test_set) if test_set else None, size)
+        a, b = folders.scan(path), folders.scan(path_b)
+        return _read(_split(a, b, folders.unread(a) + folders.unread(b)), size, conditional)
+    if path and path.is_dir() and not idx.holds_images(path) and (found := _find(path)):
+        return _read(found, size, conditional)
+    sets = loading.load_with_held_out(path, size, all_classes=True, conditional=conditional)
     train, held_out = (
         Pairs(images, replace(images, pixels=edge_maps(images.pixels)), "their edge maps")
-        for images in loading.load_with_held_out(path, size, all_classes=True)
+        for images in sets
     )
     return train, held_out
 
@@ -60,47 +63,67 @@ def _sobel(x: Tensor) -> Tensor:
     return slope[..., :-2] + 2 * slope[..., 1:-1] + slope[..., 2:]
 
 
-def _sides(folder: Path) -> Sides | None:
-    if (inside := folders.subfolders(folder)).keys() != {"a", "b"}:
+def _find(path: Path) -> _Folders | None:
+    """A and B may hold the training and test sets, or lie inside them."""
+    whole = folders.scan(path)
+    if sides := _sides(whole.unwrapped()):
+        return _split(*sides, folders.unread(whole))
+    train, test, omissions = folders.sets(whole)
+    if not (sides := _sides(train)):
+        return None
+    if test and not _sides(test):
+        raise ValueError(f"{test.path} must hold the folders A and B, as {train.path} does")
+    return _Folders(sides, _sides(test) if test else None, folders.unread(whole) + omissions)
+
+
+def _sides(folder: Folder) -> Sides | None:
+    inside = sorted(folder.subfolders, key=str.lower)
+    if [name.lower() for name in inside] != ["a", "b"]:
         return None
     folders.refuse_loose(folder, "the folders A and B")
-    return inside["a"], inside["b"]
+    return folder.subfolders[inside[0]], folder.subfolders[inside[1]]
 
 
-def _split(folder_a: Path, folder_b: Path) -> tuple[Sides, Sides | None]:
-    (train_a, test_a), (train_b, test_b) = folders.splits(folder_a), folders.splits(folder_b)
-    if (test_a is None) != (test_b is None):
-        raise ValueError(f"the test set {test_a or test_b} has no partner on the other side")
-    return (train_a, train_b), (test_a, test_b) if test_a and test_b else None
+def _split(folder_a: Folder, folder_b: Folder, omissions: tuple[Omission, ...]) -> _Folders:
+    a, b = folders.sets(folder_a), folders.sets(folder_b)
+    test = (a.test, b.test) if a.test and b.test else None
+    if not test and (alone := a.test or b.test):
+        raise ValueError(f"the test set {alone.path} has no partner on the other side")
+    return _Folders((a.train, b.train), test, omissions + a.omissions + b.omissions)
 
 
-def _from_folders(train: Sides, test: Sides | None, size: int | None) -> tuple[Pairs, Pairs]:
-    a, b = _match(*train)
-    beside = _match(*test) if test else (None, None)
+def _read(found: _Folders, size: int | None, conditional: bool) -> tuple[Pairs, Pairs]:
+    a, b = _match(*found.train, found.omissions)
+    beside: list[Source | None] = [None, None]
+    if found.test:
+        beside = [classes.match_test_set(side, a, conditional) for side in _match(*found.test)]
     # The fifth that is held out depends on the count alone, so it is the same on both sides.
     sources = *loading.hold_out(a, beside[0]), *loading.hold_out(b, beside[1])
     # The codes are compared, so both sides get one shape.
     channels, height, width = map(max, a.shape(size), b.shape(size))
-    classes = np.union1d(sources[0].labels, sources[1].labels)
-    images = [source.read((channels, height, width), classes) for source in sources]
-    origin = f"the images in {train[1]}"
+    names = np.union1d(sources[0].labels, sources[1].labels)
+    images = [source.read((channels, height, width), names) for source in sources]
+    origin = f"the images in {b.origin}"
     return Pairs(images[0], images[2], origin), Pairs(images[1], images[3], origin)
 
 
-def _match(folder_a: Path, folder_b: Path) -> tuple[Files, Files]:
+def _match(
+    folder_a: Folder, folder_b: Folder, omissions: tuple[Omission, ...] = ()
+) -> tuple[Files, Files]:
     a, b = _by_name(folder_a), _by_name(folder_b)
-    for own, other, elsewhere in (a, b, folder_b), (b, a, folder_a):
+    for own, other, elsewhere in (a, b, folder_b.path), (b, a, folder_a.path):
         if alone := [path for name, path in own.items() if name not in other]:
             more = f", and {len(alone) - 1:,} more have none" if len(alone) > 1 else ""
             raise ValueError(f"{alone[0]} has no image of the same name in {elsewhere}{more}")
-    return folders.files(folder_a, list(a.values())), folders.files(folder_b, [b[n] for n in a])
+    partners = folders.files(folder_b, [b[name] for name in a])
+    return folders.files(folder_a, list(a.values()), omissions), partners
 
 
-def _by_name(folder: Path) -> dict[str, Path]:
+def _by_name(folder: Folder) -> dict[str, Path]:
     """Endings do not count, since a photo is often a JPEG and its partner a PNG."""
     found: dict[str, Path] = {}
-    for path in folders.list_images(folder):
-        name = folders.as_text(path.relative_to(folder).with_suffix("").as_posix())
+    for path in folder.images():
+        name = folders.as_text(path.relative_to(folder.path).with_suffix("").as_posix())
         if found.setdefault(name, path) != path:
             raise ValueError(f"{found[name]} and {path} have one name, so their pair is ambiguous")
     return found

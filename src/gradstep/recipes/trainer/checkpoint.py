@@ -1,6 +1,7 @@
 """A run in one file, so that its weights, figures and privacy ledger are always of one step."""
 
 import pickle
+import zipfile
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -51,11 +52,16 @@ class Checkpoint:
         unusable = f"{path} is damaged, or is not the checkpoint of a gradstep run"
         with path.open("rb") as file:
             try:
+                if member := zipfile.ZipFile(file).testzip():  # torch.load reads no checksum
+                    raise zipfile.BadZipFile(f"{member} fails its checksum")
+                file.seek(0)
                 saved = torch.load(file, map_location="cpu", weights_only=True)
-            except (EOFError, LookupError, OSError, RuntimeError, ValueError) as error:
-                raise ValueError(unusable) from error
             except pickle.UnpicklingError as error:
                 raise ValueError(f"{unusable}: it holds more than tensors and numbers") from error
+            except zipfile.BadZipFile as error:
+                raise ValueError(f"{unusable}: {error}") from error
+            except Exception as error:  # damage to the zip's directory raises many kinds
+                raise ValueError(unusable) from error
         if not isinstance(saved, dict) or "format_version" not in saved:
             raise ValueError(unusable)
         if saved["format_version"] != FORMAT:

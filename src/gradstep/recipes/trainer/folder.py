@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import filelock
 
@@ -15,6 +15,7 @@ from gradstep.recipes.trainer import atomic
 from gradstep.recipes.trainer.checkpoint import Checkpoint
 
 RUNS = Path("runs")
+OTHER_IMAGES = "was trained on other images"
 
 # What a run records beside its options, and how an error speaks of it.
 _FACTS = {
@@ -58,16 +59,24 @@ def claim(
         return None
     saved = Checkpoint.load(checkpoint)
     if conflict := _conflict(saved, settings, free):
-        raise ValueError(
-            f"the run in {folder} {conflict}: repeat its command, or choose another --out"
-        )
+        refuse(folder, conflict)
     return saved
+
+
+def refuse(folder: Path, conflict: str) -> NoReturn:
+    raise ValueError(f"the run in {folder} {conflict}: repeat its command, or choose another --out")
 
 
 def is_finished(folder: Path, steps: int) -> bool:
     """The results are a run's last file, so a run that has them has its pictures too."""
     results = _read_json(folder / filenames.RESULTS)
     return isinstance(results, dict) and results.get("step") == steps
+
+
+def raise_if_failed(folder: Path) -> None:
+    """For a finished run, so that the same command gives the same exit status again."""
+    if failure := _read_json(folder / filenames.RESULTS).get("failure"):
+        raise RuntimeError(f"the run in {folder} failed: {failure}")
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:
@@ -92,7 +101,7 @@ def _conflict(saved: Checkpoint, settings: Mapping[str, Any], free: Collection[s
         if name in free or theirs == ours:
             continue
         if name == "fingerprint":
-            return "was trained on other images"
+            return OTHER_IMAGES
         phrase = _FACTS.get(name, flag(name) + " {}")
         theirs, ours = ("unset" if value is None else value for value in (theirs, ours))
         return f"has {phrase.format(theirs)}, not {ours}"

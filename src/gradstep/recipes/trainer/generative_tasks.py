@@ -1,9 +1,11 @@
 """The tasks of the two GANs and the two flows. A flow is evaluated and sampled on its average."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import gradstep as gs
-from gradstep.recipes import acgan, data, glow, joint_glow, sagan
-from gradstep.recipes.data import Images, Layout, decoding, folders
+from gradstep.recipes import acgan, data, glow, joint_glow, sagan, terminal
+from gradstep.recipes.data import Images, Layout, classes, folders
+from gradstep.recipes.data.sources import Files
+from gradstep.recipes.layers import Shape
 from gradstep.recipes.settings import GlowSettings, Request, SAGANSettings, Settings
 from gradstep.recipes.trainer.checkpoint import Figures
 from gradstep.recipes.trainer.pictures import COLUMNS, Row
@@ -26,9 +30,13 @@ _UNCONDITIONAL_SAMPLES = 96
 _PREVIEWED_PAIRS = 32
 
 
-def _read_training_set(task: Task) -> tuple[Images, str]:
-    images = data.load(task.settings.data, task.settings.size)
-    return images, data.fingerprint(images)
+def _read_training_set(task: Task) -> list[Images]:
+    return [data.load(task.settings.data, task.settings.size)]
+
+
+def _highest_flow_loss(task: Task, name: str, first: float) -> float:
+    """Ten times what the untrained flow needed, or what a pixel takes with no model at all."""
+    return 10 * max(first, 8) if name.startswith("bits_x") else math.inf
 
 
 def _sample_gan(model: acgan.ACGAN | sagan.SAGAN, layout: Layout, request: Request) -> list[Row]:
@@ -77,23 +85,22 @@ class SAGANTask(Task):
 class GlowTask(Task):
     title, shown = "Glow", ("bits_x",)
     model: glow.Glow
+    highest_loss = _highest_flow_loss
 
-    def read_data(self) -> tuple[Images, str]:
+    def read_data(self) -> list[Images]:
         settings = self.settings
         images, self.held_out = data.load_with_held_out(
-            settings.data, settings.size, all_classes=True
+            settings.data, settings.size, all_classes=True, conditional=settings.conditional
         )
-        if settings.conditional and not torch.isin(self.held_out.labels, images.labels).any():
-            raise ValueError("--conditional needs a test set with the training set's classes")
-        return images, data.fingerprint(images, self.held_out)
+        return [images, self.held_out]
 
     @staticmethod
     def build(settings: GlowSettings, layout: Layout) -> glow.Glow:
-        classes = len(layout.names) if settings.conditional else 0
-        return glow.Glow(layout.shape, classes, settings.depth, settings.width, settings.bits)
+        count = len(layout.names) if settings.conditional else 0
+        return glow.Glow(layout.shape, count, settings.depth, settings.width, settings.bits)
 
     def initialise(self) -> None:
-        glow.initialise(self.model, *self.batch(0, self.images), pool=self.group.all_mean)
+        glow.initialise(self.model, *self.first_batch(self.images), pool=self.group.all_mean)
 
     def make_optimizers(self, **options: Any) -> dict[str, gs.Optimizer]:
         return {"flow": glow.make_optimizer(self.model, **_flow_options(self), **options)}
@@ -124,11 +131,14 @@ class GlowTask(Task):
 class JointGlowTask(Task):
     title, shown = "Joint Glow", ("bits_x_A", "bits_x_B", "code_loss")
     model: joint_glow.JointGlow
+    highest_loss = _highest_flow_loss
 
-    def read_data(self) -> tuple[Images, str]:
+    def read_data(self) -> list[Images]:
         settings = self.settings
-        self.pairs, self.held_out = data.load_pairs(settings.data, settings.data_b, settings.size)
-        return self.pairs.a, data.fingerprint(*self.pairs[:2], *self.held_out[:2])
+        self.pairs, self.held_out = data.load_pairs(
+            settings.data, settings.data_b, settings.size, settings.conditional
+        )
+        return [*self.pairs[:2], *self.held_out[:2]]
 
     @staticmethod
     def build(settings: GlowSettings, layout: Layout) -> joint_glow.JointGlow:
@@ -136,7 +146,7 @@ class JointGlowTask(Task):
 
     def initialise(self) -> None:
         for flow, images in (self.model.a, self.pairs.a), (self.model.b, self.pairs.b):
-            glow.initialise(flow, *self.batch(0, images), pool=self.group.all_mean)
+            glow.initialise(flow, *self.first_batch(images), pool=self.group.all_mean)
 
     def make_optimizers(self, **options: Any) -> dict[str, gs.Optimizer]:
         return joint_glow.make_optimizers(self.model, **_flow_options(self), **options)
@@ -154,8 +164,8 @@ class JointGlowTask(Task):
 
         return _means(measure, len(self.held_out.a), self.settings.batch_size)
 
-    def describe(self) -> str:
-        return f"{super().describe()}\nTheir partners are {self.pairs.origin_of_b}"
+    def describe(self) -> list[str]:
+        return [*super().describe(), f"Their partners are {self.pairs.origin_of_b}"]
 
     def preview(self) -> list[Row]:
         count = len(self.held_out.a)
@@ -172,12 +182,7 @@ class JointGlowTask(Task):
             raise ValueError(
                 "a joint-glow run translates images, and takes no --classes or --count"
             )
-        paths = [
-            path
-            for named in request.images
-            for path in (folders.list_images(named) if named.is_dir() else [named])
-        ]
-        a = torch.from_numpy(np.stack([decoding.read(path, layout.shape) for path in paths]))
+        a = _read_named(request.images, layout.shape)
         translate = partial(joint_glow.translate, model, temperature=request.temperature or 0)
         b = _in_batches(translate, a.to(model.a.top_prior.device))
         return _interleaved({"A": a / 255, "A to B": b})
@@ -193,6 +198,19 @@ class JointGlowTask(Task):
             mle_loss_scale=settings.mle_loss_scale,
             weight_y=settings.weight_y,
         )
+
+
+def _read_named(named: Sequence[Path], shape: Shape) -> Tensor:
+    """The bytes of these image files, and of those in these folders."""
+    paths: list[Path] = []
+    for path in named:
+        if not path.is_dir():
+            paths.append(path)
+            continue
+        paths += (folder := folders.scan(path)).images()
+        for omission in folders.unread(folder):
+            terminal.say(omission.describe())
+    return Files.of(named[0], paths, ["."] * len(paths)).read(shape, np.array(["."])).pixels
 
 
 def _real_batch(task: Task, number: int) -> tuple[Tensor, Tensor]:
@@ -231,10 +249,11 @@ def _class_rows(
     """A row for each class that is asked for. `draw` makes an image for each label."""
     if request.images:
         raise ValueError("only a joint-glow run takes images, which it translates")
-    if unknown := [name for name in request.classes if name not in names]:
-        raise ValueError(f"the run has no class {unknown[0]!r}, only {', '.join(names)}")
+    asked = classes.respell(request.classes, list(names))
+    if unknown := [name for name in asked if name not in names]:
+        raise ValueError(f"the run has no class {unknown[0]!r}, only {classes.listed(names)}")
     device, rows = next(model.parameters()).device, []
-    for name in request.classes or names[:_MOST_CLASSES]:
+    for name in asked or names[:_MOST_CLASSES]:
         labels = torch.full((request.count or COLUMNS,), names.index(name), device=device)
         rows.append((name, _in_batches(draw, labels)))
     return rows

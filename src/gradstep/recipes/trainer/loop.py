@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import gradstep as gs
 from gradstep.extras import require
-from gradstep.recipes import filenames
+from gradstep.recipes import filenames, terminal
 from gradstep.recipes.settings import Settings
 from gradstep.recipes.trainer import atomic, folder, interrupts, process_group
 from gradstep.recipes.trainer.checkpoint import Checkpoint, Figures, History
@@ -45,7 +45,8 @@ def train(settings: Settings, out: Path | None = None, group: ProcessGroup | Non
         interrupted = resources.enter_context(interrupts.deferred())
         trainer = Trainer(task, out, resources)
         if trainer.is_complete:
-            print(f"The run in {trainer.folder} is complete, at step {task.steps}")
+            group.on_rank_zero(lambda: folder.raise_if_failed(trainer.folder))
+            terminal.say(f"The run in {trainer.folder} is complete, at step {task.steps}")
             return trainer.folder
 
         trainer.start()
@@ -65,6 +66,8 @@ class Trainer:
     def __init__(self, task: Task, out: Path | None, resources: ExitStack) -> None:
         self.task, self.group, self._resources = task, task.group, resources
         self._settings = dict(task.record, fingerprint=task.fingerprint, processes=task.group.size)
+        digest = self.group.on_rank_zero(lambda: task.digest)
+        self.group.on_each_rank(lambda: self._compare_data(digest))
         claimed = self.group.on_rank_zero(lambda: self._claim(out))
         self.folder, self._saved, self.is_complete = claimed
         self.history = self._saved.history if self._saved else History()
@@ -122,14 +125,29 @@ class Trainer:
         results = self.history.evaluations.get(step) or self._evaluate()
         names = self._draw(self.history.evaluations | {step: results})
         self._summarise("held_out", results)
-        folder.write_json(self.folder / filenames.RESULTS, {"step": step, **results})
-        print(task.outcome(results))
-        print(f"Wrote {', '.join([filenames.CHECKPOINT, *names])} to {self.folder} at step {step}")
+        written: dict[str, Any] = {"step": step, **results}
+        if step == task.steps and (failure := task.failure(self.history, results)):
+            written["failure"] = failure
+        folder.write_json(self.folder / filenames.RESULTS, written)
+        terminal.say(
+            *task.outcome(results),
+            f"Wrote {', '.join([filenames.CHECKPOINT, *names])} to {self.folder} at step {step}",
+        )
+        folder.raise_if_failed(self.folder)
+
+    def _compare_data(self, digest_of_rank_zero: str) -> None:
+        if self.task.digest != digest_of_rank_zero:
+            raise ValueError(
+                "--data holds other images than on rank 0, and each rank needs them all"
+            )
 
     def _claim(self, out: Path | None) -> tuple[Path, Checkpoint | None, bool]:
         out, steps = out or folder.default(self._settings), self.task.steps
         free = self.task.settings.free | ({"processes"} if self.group.is_elastic else set())
         saved = folder.claim(out, self._settings, free, self._resources)
+        self.task.claim(
+            out, {k: v for k, v in self._settings.items() if k not in free}, bool(saved)
+        )
         if saved and saved.history.step == steps and folder.is_finished(out, steps):
             return out, None, True
         return out, saved, False
@@ -151,7 +169,7 @@ class Trainer:
         folder.write_json(self.folder / filenames.SETTINGS, self._settings)
         verb = f"Resuming from step {self.history.step}" if self.history.step else "Training"
         workers = f", on {self.group.size} processes" if self.group.size > 1 else ""
-        print(f"{self.task.describe()}\n{verb} in {self.folder}{workers}", flush=True)
+        terminal.say(*self.task.describe(), f"{verb} in {self.folder}{workers}")
 
     def _save(self) -> None:
         task, history, average = self.task, self.history, None

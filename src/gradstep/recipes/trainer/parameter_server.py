@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import gradstep as gs
+from gradstep.recipes.trainer import interrupts
 from gradstep.recipes.trainer.process_group import ProcessGroup
 from gradstep.recipes.trainer.task import DTYPES, Task, open_device
 
@@ -23,7 +24,8 @@ def launch(workers: int, address: str | None = None, **options: Any) -> Iterator
     with ExitStack() as stack:
         threads = None
         if address is None:
-            ray = stack.enter_context(gs.local_ray(num_cpus=workers - 1, logging_level="error"))
+            with interrupts.notices_ignored():
+                ray = stack.enter_context(gs.local_ray(num_cpus=workers - 1, logging_level="error"))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads := max(1, torch.get_num_threads() // workers))
         else:
@@ -62,6 +64,10 @@ class _Chief(_Worker):
         super().__init__(servers, 0)
         self._ray, self._threads = ray, threads
         self._others: list[Any] = []
+
+    @property
+    def first_batches(self) -> int:
+        return self.size  # the others start only once the weights are set
 
     def launch_workers(self, task: Task, step: int) -> None:
         """The others get the data from here, and their weights from the servers."""

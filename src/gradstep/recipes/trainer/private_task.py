@@ -1,25 +1,28 @@
 """The private classifier. All that it shows or saves comes from noised weights and public facts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import gradstep as gs
-from gradstep.recipes import data, filenames, private
+from gradstep.recipes import data, filenames, private, terminal
 from gradstep.recipes.data.classes import listed
 from gradstep.recipes.rounding import round_up
 from gradstep.recipes.settings import PrivateSettings, Request
-from gradstep.recipes.trainer import pictures
+from gradstep.recipes.trainer import folder, pictures, private_digest
 from gradstep.recipes.trainer.checkpoint import Figures, History
 from gradstep.recipes.trainer.private_plan import Plan, make_plan
 from gradstep.recipes.trainer.process_group import ProcessGroup
 from gradstep.recipes.trainer.task import Task
 
 _epsilon_after = cache(Plan.epsilon_after)
+_DIVERGED = 20  # times the loss of a blind guess
 
 
 class PrivateTask(Task):
@@ -37,15 +40,34 @@ class PrivateTask(Task):
         self.record |= asdict(plan)
         self._total = _epsilon_after(plan, plan.steps)
 
-    def read_data(self) -> tuple[data.Images, str]:
+    def read_data(self) -> list[data.Images]:
         images, self.held_out = data.load_with_held_out(self.settings.data, self.settings.size)
         if len(self.held_out.names) < 2:
             raise ValueError(
                 "the held-out images decide the classes, and they are all of one. Give the test "
                 "set labels, as a subfolder for each class."
             )
-        # A digest of the training images would confirm a guess at one of them.
-        return images, data.fingerprint(self.held_out)
+        return [images, self.held_out]
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the training images would confirm a guess at one of them."""
+        return data.fingerprint(self.held_out)
+
+    def claim(self, run: Path, settings: Mapping[str, Any], resumes: bool) -> None:
+        kept = private_digest.kept(run, settings) if resumes else None
+        if kept is not None:
+            if kept != self.digest:
+                folder.refuse(run, folder.OTHER_IMAGES)
+            return
+        if resumes:
+            terminal.say(
+                "The run began elsewhere, so its training images are known by path and count"
+            )
+        try:
+            private_digest.keep(run, settings, self.digest)
+        except OSError as error:  # a job on a cluster often has no home to write to
+            terminal.say(f"A resume will know the training images by path and count: {error}")
 
     @staticmethod
     def build(settings: PrivateSettings, layout: data.Layout) -> nn.Module:
@@ -72,6 +94,13 @@ class PrivateTask(Task):
             "epsilon": self.privacy.epsilon(self.plan.delta),
         }
 
+    def failure(self, history: History, results: Figures) -> str | None:
+        """From the held-out loss, since neither the training loss nor a skip is private."""
+        loss = private.mean_loss(self.model, self.held_out.pixels, self.held_out.labels)
+        if loss < _DIVERGED * math.log(len(self.layout.names)):
+            return None
+        return f"it diverged, and the held-out loss is {loss:.4g}: try a lower --lr"
+
     def draw(
         self, curves: Mapping[str, Sequence[float]], evaluations: Mapping[int, Figures]
     ) -> dict[str, bytes]:
@@ -82,16 +111,17 @@ class PrivateTask(Task):
     def sample(model: nn.Module, layout: data.Layout, request: Request) -> list[pictures.Row]:
         raise ValueError("a private run is a classifier, so it has no images to draw")
 
-    def describe(self) -> str:
+    def describe(self) -> list[str]:
         plan = self.plan
-        return (
-            f"Private classifier in {self.settings.precision} on {self.images.describe()}\n"
+        return [
+            f"Private classifier in {self.settings.precision} on {self.images.describe()}",
+            *self.describe_data(private=True),
             f"{plan.steps} steps, lot size {plan.lot_size}, clip {plan.clip}, lr {plan.lr}, noise "
-            f"{round_up(plan.noise)}: epsilon {round_up(self._total)} at delta {plan.delta}\n"
+            f"{round_up(plan.noise)}: epsilon {round_up(self._total)} at delta {plan.delta}",
             f"Accuracy is measured on {len(self.held_out):,} held-out images, "
-            "which are not protected, and alone decide the classes\n"
-            f"Classes: {listed(self.layout.names)}. A training image of any other is left out"
-        )
+            "which are not protected, and alone decide the classes",
+            f"Classes: {listed(self.layout.names)}. A training image of any other is left out",
+        ]
 
     def status(self, history: History) -> str:
         # Accounting is slower than a step, so the bar shows the next stop's epsilon.
@@ -100,8 +130,8 @@ class PrivateTask(Task):
         latest = next(reversed(history.evaluations.values()), None)
         return f"{bound}, accuracy={latest['accuracy']:.1%}" if latest else bound
 
-    def outcome(self, results: Figures) -> str:
-        return (
+    def outcome(self, results: Figures) -> list[str]:
+        return [
             f"Held-out accuracy {results['accuracy']:.2%}, "
             f"epsilon {round_up(results['epsilon'])}, delta {self.plan.delta}"
-        )
+        ]

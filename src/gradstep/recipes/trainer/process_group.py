@@ -26,6 +26,11 @@ class ProcessGroup:
     def batches_per_update(self) -> int:
         return self.size
 
+    @property
+    def first_batches(self) -> int:
+        """How many processes' batches this one reads to set the first weights."""
+        return 1
+
     def launch_workers(self, task: Any, step: int) -> None:
         """Starts the workers that were not launched with this one."""
 

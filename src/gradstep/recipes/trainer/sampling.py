@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from gradstep.recipes import filenames
+from gradstep.recipes import filenames, terminal
 from gradstep.recipes.data import Layout
 from gradstep.recipes.settings import RECIPES, Request
 from gradstep.recipes.trainer import atomic, pictures
@@ -24,7 +24,7 @@ def sample(run: Path, request: Request, out: Path | None = None) -> Path:
     out = out or filenames.numbered(run, "samples", ".png")[1]
     out.parent.mkdir(parents=True, exist_ok=True)
     atomic.write(out, pictures.grid(rows))
-    print(f"Wrote {out} from step {saved.history.step}")
+    terminal.say(f"Wrote {out} from step {saved.history.step}")
     return out
 
 

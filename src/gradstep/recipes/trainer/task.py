@@ -1,8 +1,10 @@
 """The seam between a recipe and the trainer."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,12 +13,14 @@ from torch import Tensor, nn
 
 import gradstep as gs
 from gradstep.recipes import data, filenames
+from gradstep.recipes.data.classes import listed
 from gradstep.recipes.settings import Request
 from gradstep.recipes.trainer import pictures
 from gradstep.recipes.trainer.checkpoint import Figures, History
 from gradstep.recipes.trainer.process_group import ProcessGroup
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_RECENT_STEPS = 10  # a loss has diverged if it is too high in all of them
 
 
 class Task(ABC):
@@ -34,7 +38,8 @@ class Task(ABC):
         self.settings, self.group = settings, group
         self.steps: int = settings.steps
         self.device = open_device(settings.device)
-        self.images, self.fingerprint = self.read_data()
+        self.sets = self.read_data()
+        self.images, self.digest = self.sets[0], data.fingerprint(*self.sets)
         # The settings as the run's folder records them, and as a resumed run must repeat them.
         self.record = {"recipe": settings.recipe, **settings.written()}
         self.layout = data.Layout(self.images.shape, self.images.names)
@@ -42,8 +47,8 @@ class Task(ABC):
         self.model = self.build(settings, self.layout).to(self.device, DTYPES[settings.precision])
 
     @abstractmethod
-    def read_data(self) -> tuple[data.Images, str]:
-        """Returns the training set, and the fingerprint by which a resumed run knows its data."""
+    def read_data(self) -> list[data.Images]:
+        """Returns all sets of images that the run uses, with the training set first."""
 
     @staticmethod
     @abstractmethod
@@ -62,12 +67,41 @@ class Task(ABC):
     @abstractmethod
     def sample(model: Any, layout: data.Layout, request: Request) -> list[pictures.Row]: ...
 
+    @property
+    def fingerprint(self) -> str:
+        """What the run's folder holds to know its data by."""
+        return self.digest
+
+    def claim(self, run: Path, settings: Mapping[str, Any], resumes: bool) -> None:  # noqa: B027
+        """Called on rank zero once the folder is locked. It may raise, to refuse the run."""
+
     def initialise(self) -> None:  # noqa: B027
         """Sets weights from the data, on all ranks, before a new run's first step."""
 
     def evaluate(self) -> Figures:
         """On the held-out images."""
         return {}
+
+    def failure(self, history: History, results: Figures) -> str | None:
+        """Why a run that took all its steps is of no use, if it is not."""
+        for name, curve in history.curves.items():
+            recent = curve[-max(1, min(_RECENT_STEPS, len(curve) // 2)) :]
+            if not any(value < self.highest_loss(name, curve[0]) for value in recent):
+                return f"it diverged, and {name} went from {curve[0]:.4g} to {curve[-1]:.4g}"
+        for name, value in results.items():
+            if not math.isfinite(value):
+                return f"it diverged, and the held-out {name} is {value}"
+        for name, optimizer in self.optimizers.items():
+            report, is_fixed = optimizer.report, isinstance(self.settings.loss_scale, float)
+            # A dynamic scale that is still above 1 is only finding its level.
+            if report.skips > report.updates and (is_fixed or report.loss_scale <= 1):
+                advice = "try a lower --loss-scale" if is_fixed else "it diverged"
+                return f"most steps of {name} overflowed: {advice}"
+        return None
+
+    def highest_loss(self, name: str, first: float) -> float:
+        """Past it, a figure of `step` that started at `first` has diverged."""
+        return math.inf
 
     # Randomness. It all follows from the seed, the step and the rank, so none need be saved.
 
@@ -86,15 +120,33 @@ class Task(ABC):
         indices = images.batch_indices(number, self.settings.batch_size, self.seed)
         return images.take(indices, self.device)
 
+    def first_batch(self, images: data.Images) -> tuple[Tensor, Tensor]:
+        """This process's share of all processes' first batches."""
+        size = self.settings.batch_size * self.group.first_batches
+        return images.take(images.batch_indices(self.group.rank, size, self.seed), self.device)
+
     # What the user sees. These suit a recipe that makes images.
 
-    def describe(self) -> str:
+    def describe(self) -> list[str]:
         """Printed before the training."""
         backend = next(iter(self.optimizers.values())).backend
-        return (
+        return [
             f"{self.title} in {self.settings.precision} on {self.images.describe()}, "
-            f"{backend} back end"
+            f"{backend} back end",
+            *self.describe_data(),
+            f"Classes: {listed(self.layout.names)}",
+        ]
+
+    def describe_data(self, private: bool = False) -> list[str]:
+        root = f"{self.settings.data}{os.sep}"
+        origins = dict.fromkeys(images.origin.removeprefix(root) for images in self.sets)
+        omissions = (
+            omission.describe(private)
+            for images in self.sets
+            for omission in images.omissions
+            if not (private and omission.is_of_images)
         )
+        return [f"Read {', '.join(origins)}", *dict.fromkeys(omissions)]
 
     def status(self, history: History) -> str:
         """Shown in the progress bar until the next step ends."""
@@ -113,7 +165,7 @@ class Task(ABC):
             filenames.LOSSES: pictures.losses({n: curves[n] for n in self.shown if n in curves}),
         }
 
-    def outcome(self, results: Figures) -> str:
+    def outcome(self, results: Figures) -> list[str]:
         """Printed after the training."""
         lines = [f"{name}: {self._counts(each.report)}" for name, each in self.optimizers.items()]
         if results:
@@ -121,18 +173,11 @@ class Task(ABC):
             hidden = () if self.settings.conditional else ("bits_y", "error")
             figures = (f"{k} {v:.4f}" for k, v in results.items() if not k.startswith(hidden))
             lines.append(f"Held out, with the averaged weights: {', '.join(figures)}")
-        return "\n".join(lines)
+        return lines
 
     def _counts(self, report: gs.Report) -> str:
         counts = f"updates {report.updates}, skips {report.skips}, loss scale {report.loss_scale:g}"
-        if report.skips <= report.updates:
-            return counts
-        advice = "a dynamic scale takes a few steps to find its level"
-        if report.loss_scale <= 1:
-            advice = "the training has diverged"
-        elif isinstance(self.settings.loss_scale, float):
-            advice = "try a lower --loss-scale"
-        return f"{counts} (most steps overflowed: {advice})"
+        return f"{counts} (most steps overflowed)" if report.skips > report.updates else counts
 
 
 def open_device(name: str) -> torch.device:
