@@ -1,6 +1,6 @@
 """Functions of the number of applied updates, for `lr` and `average`.
 
-    lr = gs.schedules.warmup(gs.schedules.cosine(3e-4, steps=10_000), steps=500)
+    lr = gs.schedules.cosine(3e-4, steps=10_000, warmup=500)
 
 Any function of that number will do. These check their arguments, and can be pickled.
 """
@@ -51,18 +51,25 @@ class inverse_time:
 
 @dataclass(frozen=True)
 class cosine:
-    """Half a cosine from `lr` down to `floor`, which it reaches after `steps` and then keeps."""
+    """Half a cosine from `lr` down to `floor`, which it reaches after `steps` and then keeps.
+
+    The first `warmup` of those steps rise in a line from 0 to `lr`, and the cosine starts there.
+    """
 
     lr: float
     steps: float
     floor: float = 0
+    warmup: float = 0
 
     def __post_init__(self) -> None:
         _check_floor(self.lr, self.floor)
-        POSITIVE.check("steps", self.steps)
+        Range(0, POSITIVE.check("steps", self.steps)).check("warmup", self.warmup)
 
     def __call__(self, n: int) -> float:
-        height = (1 + math.cos(math.pi * min(1, n / self.steps))) / 2
+        if n < self.warmup:
+            return self.lr * n / self.warmup
+        progress = (n - self.warmup) / (self.steps - self.warmup)
+        height = (1 + math.cos(math.pi * min(1, progress))) / 2
         return self.floor + (self.lr - self.floor) * height
 
 

@@ -1,6 +1,7 @@
 """The report, and event files as TensorBoard reads them."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -72,3 +73,14 @@ def test_players_that_share_a_writer_keep_their_tags_apart(tmp_path):
         1,
         2,
     ]
+
+
+@pytest.mark.parametrize("given", [str, SummaryWriter])
+def test_a_pickled_optimizer_writes_on_under_its_tags(tmp_path, given):
+    w = vector(0.0)
+    opt = gs.SGD([w], summaries=gs.TensorBoard(given(tmp_path), every=1))
+    opt.minimize(w.sum())
+    w, opt = pickle.loads(pickle.dumps((w, opt)))
+    opt.minimize(w.sum())
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert [each.step for each in events.Scalars("gradstep/grad_norm")] == [1, 2]

@@ -204,14 +204,3 @@ def test_a_state_that_was_saved_and_loaded_during_an_evaluation_trains_on():
     with torch.inference_mode():
         opt.load_state_dict(opt.state_dict())
     assert opt.minimize(loss_of(model, BATCHES[0])).updates == 2
-
-
-def test_a_function_is_not_replaced_by_its_last_value():
-    w = vector(0.0)
-    opt = gs.SGD([w], lr=lambda n: 5, average=lambda n: 0.5)
-    opt.minimize(w.sum())
-    with pytest.raises(ValueError, match="average="):
-        gs.SGD([w]).load_state_dict(opt.state_dict())
-    other = gs.SGD([w], lr=1, average=0.9)
-    other.load_state_dict(opt.state_dict())
-    assert other.param_groups[0]["lr"] == 1

@@ -39,6 +39,7 @@ def test_one_bad_element_anywhere_skips(fault, place, backend):
     assert not math.isfinite(opt.report.tensors["0"].max_abs)
 
 
+@pytest.mark.filterwarnings("ignore:20 of the last")
 def test_endless_skips_stop_at_the_floor_and_name_the_tensors():
     model = nn.ParameterDict({"fine": vector(1.0), "broken": vector(1.0)})
     opt = gs.SGD(model, loss_scale=gs.DynamicScale(floor=0.5))
@@ -140,3 +141,22 @@ def test_held_statistics_stay_while_the_batch_still_normalises(layer):
     model(x)
     assert layer.running_mean.all()
     assert opt.minimize(y.square().sum()).applied
+
+
+@pytest.mark.parametrize("loss_scale", [None, 8, gs.DynamicScale()])
+def test_frequent_skips_get_one_warning_that_names_the_tensors(loss_scale):
+    good, bad = vector(0.0), vector(0.0)
+    opt = gs.SGD([("good", good), ("bad", bad)], loss_scale=loss_scale)
+    with pytest.warns(UserWarning, match="20 of the last .* not finite: bad") as caught:
+        for i in range(200):
+            opt.minimize(good.sum() + bad.sum() * (math.nan if i % 50 else 1))
+    assert ([each.filename for each in caught], opt.updates) == ([__file__], 4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scale_that_is_finding_its_level_skips_quietly():
+    w = vector(0.0, dtype=torch.float16)
+    opt = gs.SGD([w], lr=0, loss_scale=gs.DynamicScale(2.0**48, growth_interval=1))
+    for _ in range(101):
+        opt.minimize(w.float().sum())
+    assert opt.report.skips == 67

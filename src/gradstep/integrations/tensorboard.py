@@ -1,5 +1,6 @@
 """Writes what steps did to TensorBoard."""
 
+import copy
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -77,13 +78,20 @@ class TensorBoard:
         """An open file cannot be copied, so a copied optimizer writes here, under a new prefix."""
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Nor can it be pickled, so whoever unpickles opens a writer on the same folder."""
+        folder = self._folder or getattr(self.writer, "log_dir", None)
+        if not isinstance(folder, str | os.PathLike):
+            return vars(self)
+        return {k: v for k, v in vars(self).items() if k != "writer"} | {"_folder": folder}
+
 
 class StepWriter:
     def __init__(self, board: TensorBoard, prefix: str, parameters: Parameters) -> None:
         self._board, self._prefix, self._parameters = board, prefix, parameters
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._board.writer_for, (self._parameters,)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StepWriter":
+        return self._board.writer_for(copy.deepcopy(self._parameters, memo))
 
     def __call__(self, report: Report, rates: Sequence[float], gradients: Gradients | None) -> None:
         if not (self._board.is_due(report.updates_if_applied) and report.applied):

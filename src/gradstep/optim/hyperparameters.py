@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -72,13 +73,19 @@ class GroupReader:
                     "lr is a function of the number of updates, and a scheduler or an assignment "
                     "to group['lr'] sets it too. Use one of the two."
                 )
-            rate = self.schedule(updates)
+            rate = self.scaled(self.schedule)(updates)
         return NOT_NEGATIVE.check("the learning rate lr", rate)
+
+    def scaled(self, schedule: Schedule) -> Schedule:
+        """timm's groups leave their "lr_scale" to whatever schedules the rate."""
+        if (scale := self.group.get("lr_scale")) is None:
+            return schedule
+        return partial(_scaled_rate, schedule, NOT_NEGATIVE.check("lr_scale", scale))
 
     def adopt_schedule(self) -> None:
         """Takes a function out of `group["lr"]`, where torch's neighbours expect a number."""
         if callable(schedule := self.group["lr"]):
-            rate = NOT_NEGATIVE.check("the learning rate lr", schedule(0))
+            rate = NOT_NEGATIVE.check("the learning rate lr", self.scaled(schedule)(0))
             self.schedule = schedule
             self.group["lr"] = self.shown_rate = rate
 
@@ -167,7 +174,7 @@ class HyperparameterReader:
         shared = min(bound, _NO_CLIP), 0.0 if average is None else FRACTION.check("average", decay)
         specs = [each.refresh(initial_state) for each in readers]
         rates = [each.learning_rate(updates) for each in readers]
-        schedules = [each.schedule for each in readers]
+        schedules = [each.schedule and each.scaled(each.schedule) for each in readers]
         decays = average if callable(average) else None
         hyper = Hyperparameters(specs, average is not None, [], rates, schedules, decays)
         room = hyper.width - RATE - 1
@@ -187,6 +194,10 @@ class HyperparameterReader:
     def show(self, learning_rates: Sequence[float]) -> None:
         for each, rate in zip(self.readers, learning_rates, strict=False):
             each.show(rate)
+
+
+def _scaled_rate(schedule: Schedule, scale: float, updates: int) -> float:
+    return scale * NOT_NEGATIVE.check("the learning rate lr", schedule(updates))
 
 
 def _nothing(group: Group) -> tuple[()]:

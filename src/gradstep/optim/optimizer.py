@@ -25,7 +25,6 @@ from gradstep.optim.parameters import GroupedParameters
 from gradstep.optim.selection import as_groups
 from gradstep.ranges import Range
 from gradstep.step import averaging, backward
-from gradstep.step.accumulator import warn_at_users_line
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients, from_caller
 from gradstep.step.graph import survey
@@ -37,6 +36,7 @@ from gradstep.step.source import Backward, GradientSource, PrivacyOption
 from gradstep.step.state import Entries, State
 from gradstep.step.strategy import Capability, ReplicasOption, Strategy
 from gradstep.step.suspension import suspension
+from gradstep.step.warning import warn_at_users_line
 from gradstep.step.window import hide_all, windows_on
 
 _BUILT_IN: dict[str, type["Optimizer"]] = {}  # by name in lower case

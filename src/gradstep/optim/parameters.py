@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from operator import is_
+from types import GeneratorType
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from gradstep.compat import dtensor
 from gradstep.compat.internals import children_of, parameters_of
 from gradstep.kernels import backends
 from gradstep.optim.owners import find_owners
-from gradstep.optim.selection import Selection, named_parameters, unpack
+from gradstep.optim.selection import Selection, module_behind, named_parameters, unpack
 from gradstep.step.identity import IdentityGuard
 from gradstep.step.parameters import Parameters, check_trainable
 from gradstep.step.running_statistics import StatisticsGuard
@@ -31,6 +32,9 @@ class GroupedParameters(Parameters):
 
     def admit(self, group: Group, groups: list[Group]) -> None:
         """Turns the `params` of a group that is about to join into a plain list."""
+        self.has_inferred_names |= isinstance(group["params"], GeneratorType) and bool(
+            module_behind(group["params"])
+        )
         items = list(unpack(group["params"]))
         named: dict[Tensor, str | None] = {}
         for item in items:
@@ -86,6 +90,22 @@ class GroupedParameters(Parameters):
         known = self._given_names
         names = [known[parameter] for parameter in group["params"] if parameter in known]
         return names if names and len(names) == len(group["params"]) else None
+
+    def current_names(self) -> dict[Tensor, str]:
+        """What the model calls each parameter today, which is what a checkpoint calls it."""
+        names = {p: name for p, name in self._given_names.items() if id(p) in self.ids}
+        if any("#" in name for name in names.values()):
+            # Modules that were passed one by one are told apart by the model that holds them.
+            for owner in find_owners(list(names), self.ids):
+                names.update((p, name) for name, p in owner.named.items())
+            return names
+        for selection in self._selections:
+            now = dict(named_parameters(selection.root))
+            first_names = {p: name for name, p in reversed(now.items())}
+            for name, parameter in selection.named.items():
+                if names.get(parameter) == name and now.get(name) is not parameter:
+                    names[parameter] = first_names.get(parameter, name)
+        return names
 
     def check_still_in_model(self) -> None:
         """A parameter that its module has replaced would get no gradient, and stop in silence."""

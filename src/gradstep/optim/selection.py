@@ -1,8 +1,7 @@
 """Which parameters an optimizer takes, and what they are called."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from inspect import GEN_CREATED, getgeneratorlocals, getgeneratorstate
 from types import GeneratorType
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from gradstep.compat.internals import buffers_of, parameters_of
+from gradstep.optim.patterns import Pattern, matching
 from gradstep.step.identity import same_objects
 from gradstep.step.parameters import plain_name
 
@@ -30,12 +30,14 @@ class Selection:
         return len(self.named)
 
 
-def select(module: nn.Module, *patterns: str, exclude: str | Iterable[str] = ()) -> Selection:
+def select(module: nn.Module, *patterns: Pattern, exclude: Pattern = ()) -> Selection:
     """The parameters of `module` that match a pattern (all, if none is given) and no exclusion.
 
-    A pattern matches whole components of a dotted name, and may hold globs: "gen" takes
-    `gen.fc.weight` but not `generic.weight`. It is read from the root of the model. Only if it
-    matches nothing there is it looked for further in, so that "bias" finds `gen.fc.bias`.
+    A pattern is a name, a class of modules, a module, a function of a parameter's name and tensor,
+    or a list of these. A name matches whole components of a dotted name, and may hold globs: "gen"
+    takes `gen.fc.weight` but not `generic.weight`. One that starts with a child of the model is
+    read from the root. Any other is looked for at every depth, so "bias" finds `gen.fc.bias`. If
+    that finds some at the root and more further in, write "^bias" for those or "**.bias" for all.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"select takes a torch.nn.Module, not a {type(module).__name__}")
@@ -44,8 +46,8 @@ def select(module: nn.Module, *patterns: str, exclude: str | Iterable[str] = ())
     tensors = parameters | {
         plain_name(name): buffer for name, buffer in root.named_buffers(remove_duplicate=False)
     }
-    wanted = _matching(patterns, tensors) if patterns else set(tensors)
-    unwanted = _matching([exclude] if isinstance(exclude, str) else exclude, tensors)
+    wanted = matching(patterns, root, tensors, must_match=True) if patterns else set(tensors)
+    unwanted = matching(exclude, root, tensors, must_match=False)
     # A tied parameter counts once, and an exclusion of any of its names holds.
     passed = {id(tensors[name]) for name in unwanted}
     chosen = {id(tensors[name]) for name in wanted} - passed
@@ -78,7 +80,7 @@ def named_parameters(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def as_groups(params: Any) -> list[dict[str, Any]]:
     """An optimizer's first argument as torch's list of groups."""
-    if isinstance(params, nn.Module | Selection | Tensor | set | str) or _module_behind(params):
+    if isinstance(params, nn.Module | Selection | Tensor | set | str) or module_behind(params):
         return [{"params": params}]
     items = list(params)
     return items if items and isinstance(items[0], dict) else [{"params": items}]
@@ -89,7 +91,7 @@ def unpack(params: Any) -> Iterator[Selection | tuple[str | None, Tensor]]:
     match params:
         case nn.Module():
             yield select(params)
-        case GeneratorType() if module := _module_behind(params):
+        case GeneratorType() if module := module_behind(params):
             yield module
         case Selection():
             yield params
@@ -109,7 +111,7 @@ def unpack(params: Any) -> Iterator[Selection | tuple[str | None, Tensor]]:
             )
 
 
-def _module_behind(params: Any) -> Selection | None:
+def module_behind(params: Any) -> Selection | None:
     """An unread `module.parameters()` still knows its module, which spares a search for it."""
     if getattr(params, "gi_code", None) is not nn.Module.parameters.__code__:
         return None
@@ -127,20 +129,3 @@ def _unwrap(module: nn.Module) -> nn.Module:
         return _unwrap(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")
     return module if compiled is None else _unwrap(compiled)
-
-
-def _matching(patterns: Iterable[str], tensors: dict[str, Tensor]) -> set[str]:
-    matched: set[str] = set()
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"a pattern is a string, not a {type(pattern).__name__}")
-        found = _under(pattern, tensors) or _under(f"*.{pattern}", tensors)
-        if not found:
-            tops = ", ".join(dict.fromkeys(name.partition(".")[0] for name in tensors))
-            raise ValueError(f"the pattern {pattern!r} matches nothing. Names start with: {tops}")
-        matched.update(found)
-    return matched
-
-
-def _under(pattern: str, names: Iterable[str]) -> Sequence[str]:
-    return [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]

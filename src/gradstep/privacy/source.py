@@ -21,13 +21,13 @@ from gradstep.privacy.per_example.clipping import Bound, Clipped
 from gradstep.privacy.per_example.graph import Graph
 from gradstep.privacy.sampling import SKIPPED, Sampler
 from gradstep.step import backward
-from gradstep.step.accumulator import warn_at_users_line
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
 from gradstep.step.graph import survey
 from gradstep.step.placeholder import Placeholder
 from gradstep.step.source import Backward, GradientSource, SourceState
 from gradstep.step.suspension import suspension
+from gradstep.step.warning import warn_at_users_line
 from gradstep.step.window import Window
 
 _NEVER_EMPTY = 64  # the chance that such a lot is empty is below 1e-27

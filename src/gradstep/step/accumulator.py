@@ -1,11 +1,8 @@
 """The usual gradient source: what `opt.backward` has accumulated, or else `.grad`."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from inspect import currentframe
-from traceback import walk_stack
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +19,7 @@ from gradstep.step.graph import Survey, survey
 from gradstep.step.placeholder import Placeholder
 from gradstep.step.source import Backward, GradientSource, SourceState
 from gradstep.step.suspension import suspension
+from gradstep.step.warning import warn_at_users_line
 from gradstep.step.window import Window, open_windows
 
 PER_REPLICA = "it is one replica's part of the gradient, and an edit would not do what it says"
@@ -250,10 +248,3 @@ class _Fingerprint:
     def matches(self, tensors: list[Tensor]) -> bool:
         is_first = self._first is not None and self._first() is tensors[0]
         return is_first and list(map(version_of, tensors)) == self._versions
-
-
-def warn_at_users_line(message: str) -> None:
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
-    inside = "gradstep.", "contextlib", "torch."
-    level = next((i for i, name in enumerate(list(modules), 1) if not name.startswith(inside)), 1)
-    warnings.warn(message, stacklevel=level)

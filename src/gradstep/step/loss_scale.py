@@ -42,11 +42,15 @@ class DynamicScale:
         floor = min(floor, start) if floor == _FLOOR else floor
         ceiling = max(ceiling, start) if ceiling == _CEILING else ceiling
         Range(floor, ceiling, "[]").check("init_scale, between floor and ceiling,", start)
-        vars(self).update(init_scale=start, floor=floor, ceiling=ceiling)
-        Range(1, float("inf")).check("growth_factor", self.growth_factor)
-        Range(0, 1, "(]").check("backoff_factor", self.backoff_factor)
-        check_count("growth_interval", self.growth_interval)
-        check_count("backoff_interval", self.backoff_interval)
+        vars(self).update(
+            init_scale=start,
+            floor=floor,
+            ceiling=ceiling,
+            growth_factor=Range(1, float("inf")).check("growth_factor", self.growth_factor),
+            backoff_factor=Range(0, 1, "(]").check("backoff_factor", self.backoff_factor),
+            growth_interval=check_count("growth_interval", self.growth_interval),
+            backoff_interval=check_count("backoff_interval", self.backoff_interval),
+        )
 
 
 LossScale = float | DynamicScale | Literal["auto"] | None
@@ -77,6 +81,12 @@ class LossScaler:
         else:
             self.scale = 1.0 if option is None else POSITIVE.check("loss_scale", option)
         self.good_steps = self.bad_steps = 0
+
+    @property
+    def can_back_off(self) -> bool:
+        """Whether a skip may only mean that a dynamic scale is still finding its level."""
+        policy = self.policy
+        return policy is not None and policy.backoff_factor < 1 and self.scale > policy.floor
 
     def adapt(self, applied: bool) -> None:
         policy = self.policy

@@ -6,34 +6,43 @@ from typing import Any
 from gradstep.ranges import POSITIVE, check_count
 from gradstep.step.loss_scale import LossScaler
 from gradstep.step.report import Report
+from gradstep.step.warning import warn_at_users_line
 
 COUNTS = ("updates", "skips", "skips_in_a_row", "good_steps", "bad_steps")
 _NAMES_SHOWN = 10
+_RECENT, _TOO_MANY = 100, 20  # so many skips among the recent steps get a warning
 
 
 class Progress:
     def __init__(self, scaler: LossScaler, max_skips: int) -> None:
         self.scaler, self.max_skips = scaler, check_count("max_skips", max_skips)
         self.updates = self.skips = self.skips_in_a_row = 0
+        self._recent = 0  # a bit for each recent step, set for a skip that no loss scale explains
+        self._has_warned = self._should_warn = False
 
     def record(self, applied: bool, was_scaled: bool) -> None:
         self.updates, self.skips = self.updates + applied, self.skips + (not applied)
         self.skips_in_a_row = 0 if applied else self.skips_in_a_row + 1
+        if self._recent or not applied:
+            self._note(not applied and not (was_scaled and self.scaler.can_back_off))
         if was_scaled:
             self.scaler.adapt(applied)
 
+    def _note(self, is_lost: bool) -> None:
+        """There is one warning for each bad stretch."""
+        self._recent = (self._recent << 1 | is_lost) % (1 << _RECENT)
+        self._should_warn = self._recent.bit_count() >= _TOO_MANY and not self._has_warned
+        self._has_warned = bool(self._recent) and (self._has_warned or self._should_warn)
+
     def check(self, report: Report) -> None:
-        """After `max_skips` consecutive skipped steps, raises and names the bad gradients."""
-        if self.skips_in_a_row < self.max_skips:
-            return
-        names = [name for name, tensor in report.tensors.items() if not math.isfinite(tensor.norm)]
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        raise RuntimeError(
-            f"{self.skips_in_a_row} steps in a row were skipped, the last at loss scale "
-            f"{report.loss_scale:g}, because these gradients are not finite: "
-            f"{', '.join(names[:_NAMES_SHOWN])}{more}. Look for a NaN or an overflow in the data, "
-            "the weights or the forward pass, or lower a fixed loss_scale."
-        )
+        """After a skip. Raises at `max_skips` in a row, and warns if there are many lately."""
+        if self.skips_in_a_row >= self.max_skips:
+            raise RuntimeError(f"{self.skips_in_a_row} steps in a row were skipped, {_why(report)}")
+        if self._should_warn:
+            steps = min(_RECENT, self.updates + self.skips)
+            warn_at_users_line(
+                f"{self._recent.bit_count()} of the last {steps} steps were skipped, {_why(report)}"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self.scaler
@@ -50,5 +59,16 @@ class Progress:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.updates, self.skips, self.skips_in_a_row, good, bad = map(saved.__getitem__, COUNTS)
+        self._recent, self._has_warned, self._should_warn = 0, False, False
         if saved["loss_scale"] is not None:
             self.scaler.restart(saved["loss_scale"], good, bad)
+
+
+def _why(report: Report) -> str:
+    names = [name for name, tensor in report.tensors.items() if not math.isfinite(tensor.norm)]
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return (
+        f"the last at loss scale {report.loss_scale:g}, because these gradients are not finite: "
+        f"{', '.join(names[:_NAMES_SHOWN])}{more}. Look for a NaN or an overflow in the data, "
+        "the weights or the forward pass, or lower a fixed loss_scale."
+    )

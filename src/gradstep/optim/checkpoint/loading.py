@@ -1,21 +1,22 @@
 """Reads the whole of a state before any of it is taken, so that a refusal changes nothing."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from gradstep.aliases import Group
+from gradstep.optim.checkpoint import from_torch
 from gradstep.optim.checkpoint.format import FIELDS, KEY, Parts
+from gradstep.optim.checkpoint.pairing import pair_groups
 from gradstep.optim.checkpoint.reading import (
+    check_functions,
     check_outline,
     check_whole,
-    from_torch,
-    pair_groups,
     read_entry,
     read_run,
     read_settings,
+    users_own,
 )
 from gradstep.step.gradients import Gradients
 from gradstep.step.progress import COUNTS
@@ -27,9 +28,13 @@ from gradstep.step.state import Entries, Entry
 @torch.no_grad()
 def load(parts: Parts, saved: Any) -> None:
     saved_state, saved_groups = check_outline(saved)
-    run = read_run(saved_groups)
-    is_ours, entries, settings = run is not None, list[Entry](), list[Group]()
-    for reader, saved_group, order in pair_groups(parts, saved_groups):
+    is_ours = not from_torch.is_torchs(saved_state, saved_groups)
+    own = users_own(saved_state, saved_groups, is_ours)
+    run = read_run(saved_groups) if is_ours else None
+    readers, entries, settings = parts.hyper.readers, list[Entry](), list[Group]()
+    pairs = pair_groups(parts.parameters, [each.group for each in readers], saved_groups, is_ours)
+    saved_groups = [saved_groups[index] for index, _ in pairs]
+    for reader, saved_group, (_, order) in zip(readers, saved_groups, pairs, strict=True):
         settings.append(read_settings(parts, reader, saved_group, is_ours))
         states = reader.algorithm.rule.states
         for parameter, position in zip(reader.group["params"], order, strict=True):
@@ -39,7 +44,7 @@ def load(parts: Parts, saved: Any) -> None:
                 raise ValueError(f"the state is damaged: the entry of {name} is no dict")
             if not is_ours:
                 needed = (reader.algorithm.initial_state or parts.initial_state)(settings[-1])
-                entry = from_torch(entry, name, needed, states)
+                entry = from_torch.complete_entry(entry, name, needed, states)
             # torch.distributed.checkpoint, which keys by name, drops what frozen parameters had.
             elif entry or parameter.requires_grad or not isinstance(key, str):
                 check_whole(entry, saved_group[KEY]["entries"][position], name)
@@ -49,13 +54,8 @@ def load(parts: Parts, saved: Any) -> None:
     if run is None:
         steps = (int(entry["step"]) for entry in entries if "step" in entry)
         run = dict.fromkeys(FIELDS) | dict.fromkeys(COUNTS, 0) | {"updates": max(steps, default=0)}
-    if parts.hyper.average is None and "average" in (run["functions"] or ()):
-        raise ValueError(
-            "the state holds a Polyak average whose decay was a function, which is not saved: "
-            "pass it to the optimizer as average= again"
-        )
-    listed = {key for group in saved_groups for key in group["params"]}
-    own = {key: copy.deepcopy(value) for key, value in saved_state.items() if key not in listed}
+    else:
+        check_functions(parts, list(zip(readers, saved_groups, strict=True)))
     _commit(parts, run, settings, entries, own)
 
 

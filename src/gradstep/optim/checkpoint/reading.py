@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradstep.aliases import Group
 from gradstep.kernels.element import new_like
+from gradstep.optim.checkpoint import from_torch
 from gradstep.optim.checkpoint.format import FIELDS, FORMAT, KEY, NOT_SETTINGS, Parts, list_keys
+from gradstep.optim.checkpoint.plain import is_data, restored
 from gradstep.optim.hyperparameters import GroupReader
 from gradstep.ranges import CLIP_NORM, FRACTION, NOT_NEGATIVE, POSITIVE
-from gradstep.step.parameters import plain_name
 from gradstep.step.progress import Progress
 from gradstep.step.sharding import Sharding
 from gradstep.step.specs import GRADIENT, specs_by_name
-from gradstep.step.state import Entry
-
-_ABSENT_IN_OLDER_TORCH = {"maximize", "decoupled_weight_decay"}
+from gradstep.step.state import Entries, Entry
 
 
 def check_outline(saved: Any) -> tuple[Mapping[Any, Any], Sequence[Group]]:
@@ -39,16 +39,22 @@ def check_outline(saved: Any) -> tuple[Mapping[Any, Any], Sequence[Group]]:
     keys = [key for group in groups for key in group["params"]]
     if len(set(keys)) < len(keys):
         raise ValueError("the state is damaged: its groups list a parameter twice")
-    # A key of another kind is the user's own.
-    if strays := {key for key in entries.keys() - set(keys) if type(key) in set(map(type, keys))}:
-        raise ValueError(f"the state has entries for parameters in no group: {strays}")
     return entries, groups
 
 
-def read_run(groups: Sequence[Group]) -> dict[str, Any] | None:
-    """Our own entries, checked, or None for a state that torch wrote."""
-    if all(KEY not in group and "foreach" in group for group in groups):
-        return None
+def users_own(entries: Mapping[Any, Any], groups: Sequence[Group], is_ours: bool) -> Entries:
+    """What stands under a key of another kind than the parameters' keys."""
+    keys = {key for group in groups for key in group["params"]}
+    kinds, unlisted = set(map(type, keys)), entries.keys() - keys
+    strays = {key for key in unlisted if type(key) in kinds}
+    # torch loads a state from which a group was deleted. If no entry is listed, all would be lost.
+    if strays and (is_ours or keys.isdisjoint(entries)):
+        raise ValueError(f"the state has entries for parameters in no group: {strays}")
+    return {key: copy.deepcopy(entries[key]) for key in entries if key in unlisted - strays}
+
+
+def read_run(groups: Sequence[Group]) -> dict[str, Any]:
+    """Our own entries, checked."""
     for group in groups:
         run = group.get(KEY)
         if not isinstance(run, Mapping):
@@ -83,61 +89,21 @@ def read_run(groups: Sequence[Group]) -> dict[str, Any] | None:
     return run
 
 
-def pair_groups(
-    parts: Parts, saved_groups: Sequence[Group]
-) -> list[tuple[GroupReader, Group, Sequence[int]]]:
-    """Each live group, its saved group, and where each of its parameters stands in that."""
-    readers, parameters = parts.hyper.readers, parts.parameters
-    if len(readers) != len(saved_groups):
+def check_functions(parts: Parts, pairs: Sequence[tuple[GroupReader, Group]]) -> None:
+    """Without its schedule, a run would go on at another rate or decay."""
+    missing = set()
+    for reader, saved in pairs:
+        group = reader.group
+        # A scheduler of torch's, which leaves "initial_lr", may take over from a function.
+        has_rates = reader.schedule is not None or callable(group["lr"]) or "initial_lr" in group
+        given = {"lr": has_rates, "average": callable(parts.hyper.average)}
+        missing |= {name for name in given if name in saved[KEY]["functions"] and not given[name]}
+    if missing:
+        arguments = " and ".join(f"{name}=" for name in sorted(missing))
         raise ValueError(
-            f"the state has {len(saved_groups)} parameter groups, and the optimizer {len(readers)}"
+            f"the run had a schedule for {arguments}, and functions are not saved: pass it to the "
+            "optimizer again. To go on at a constant, pass a function such as lambda n: 1e-4."
         )
-    ours = [parameters.given_names(reader.group) for reader in readers]
-    theirs = [_saved_names(group) for group in saved_groups]
-    ours, theirs = _without_prefix(ours, theirs), _without_prefix(theirs, ours)
-    by_names = {frozenset(names): i for i, names in enumerate(theirs) if names}
-    pairs = []
-    for i, (reader, names) in enumerate(zip(readers, ours, strict=True)):
-        j = by_names.get(frozenset(names or ()), i)
-        saved_names, count = theirs[j], len(saved_groups[j]["params"])
-        order: Sequence[int] = range(count)
-        if names and saved_names:
-            if not (differing := set(names) ^ set(saved_names)):
-                positions = {name: position for position, name in enumerate(saved_names)}
-                order = [positions[name] for name in names]
-            elif not parameters.has_inferred_names:
-                name = min(differing)
-                side = "missing from the state" if name in names else "not in the optimizer"
-                raise ValueError(f"the state is of other parameters: {name} is {side} (group {i})")
-        if count != (live := len(reader.group["params"])):
-            raise ValueError(f"group {i} has {count} parameters in the state, and {live} here")
-        pairs.append((reader, saved_groups[j], order))
-    return pairs
-
-
-def _saved_names(group: Group) -> list[str] | None:
-    # Keyed by name, the parameters come in the live order, which `param_names` may not have.
-    if any(isinstance(key, str) for key in group["params"]):
-        return None
-    names = group.get("param_names")
-    if names is None:
-        return None
-    if not all(isinstance(name, str) for name in names) or len(names) != len(group["params"]):
-        raise ValueError("the state is damaged: a group's 'params' and 'param_names' disagree")
-    return list(map(plain_name, names))
-
-
-Names = list[list[str] | None]  # by group
-
-
-def _without_prefix(groups: Names, others: Names) -> Names:
-    """A wrapper around the model, such as DDP, puts its own name before all the others."""
-    names, wanted = ({name for each in side for name in each or ()} for side in (groups, others))
-    if names and wanted:
-        prefix = min(names).removesuffix(min(wanted))
-        if prefix.endswith(".") and names == {prefix + name for name in wanted}:
-            return [each and [name.removeprefix(prefix) for name in each] for each in groups]
-    return groups
 
 
 def read_settings(parts: Parts, reader: GroupReader, saved: Group, ours: bool) -> Group:
@@ -146,33 +112,17 @@ def read_settings(parts: Parts, reader: GroupReader, saved: Group, ours: bool) -
         raise ValueError(
             f"the state was saved by {saved[KEY]['rule']}, another rule than {algorithm.name}"
         )
-    settings = {key: copy.deepcopy(v) for key, v in saved.items() if key not in NOT_SETTINGS}
-    wanted = {key for key, value in algorithm.defaults.items() if not callable(value)} | {"lr"}
-    missing = wanted - settings.keys() - (set() if ours else _ABSENT_IN_OLDER_TORCH)
-    if missing:
+    saved = saved if ours else from_torch.complete_settings(saved, group)
+    settings = {k: restored(v, group.get(k)) for k, v in saved.items() if k not in NOT_SETTINGS}
+    wanted = {key for key, value in algorithm.defaults.items() if is_data(value)} | {"lr"}
+    if missing := wanted - settings.keys():
         raise ValueError(f"the state has no {min(missing)!r}: it is partial, or of another rule")
-    decoupled = group.get("decoupled_weight_decay")
-    if not ours and settings.get("decoupled_weight_decay", decoupled) != decoupled:
-        raise ValueError("the state is of another rule: its decoupled_weight_decay differs")
     is_constant = reader.schedule is None and not callable(group["lr"])
     if ours and "lr" in saved[KEY]["functions"] and is_constant:
-        del settings["lr"]  # one value of a schedule is no rate to keep for ever
+        del settings["lr"]  # a scheduler has taken over
     settings = {key: group[key] for key in algorithm.defaults} | settings
     parts.hyper.check(settings, algorithm, parts.initial_state)
     return settings
-
-
-def from_torch(
-    entry: Mapping[str, Any], name: str, needed: Mapping[str, float], states: Sequence[str]
-) -> Entry:
-    found = {key: value for key, value in entry.items() if value is not None}
-    if foreign := found.keys() - {"step", *states}:
-        raise ValueError(f"the state is of another rule: {name} has {min(foreign)!r}")
-    if found.keys() == {"momentum_buffer"}:
-        found["step"] = 1  # torch's SGD does not count
-    if found and (missing := {"step", *needed} - found.keys()):
-        raise ValueError(f"the state is incomplete: the {min(missing)} of {name} is missing")
-    return found
 
 
 def check_whole(entry: Mapping[str, Any], listing: Any, name: str) -> None:
@@ -192,6 +142,10 @@ def read_entry(
 ) -> Entry:
     """Copies, on the parameter's device. They are never cast to its half precision."""
     specs, result = specs_by_name(states) | {GRADIENT.name: GRADIENT}, Entry()
+    if is_lazy(parameter):
+        parameter = _materialized_like(parameter, [entry.get(key) for key in specs])
+        if GRADIENT.name in entry:
+            raise ValueError(f"{name} is lazy, and cannot hold a gradient: load the model first")
     for key, value in entry.items():
         if key == "step":
             count = NOT_NEGATIVE.check(f"the saved step of {name}", value)
@@ -206,3 +160,9 @@ def read_entry(
                 weight = sharding.local(parameter, parameter)
                 result[key] = spec.conform(sharding.local(parameter, value), weight, name)
     return result
+
+
+def _materialized_like(lazy: Tensor, saved: Sequence[Any]) -> Tensor:
+    """The state gives the shape. The first step checks it against the one that the model takes."""
+    shape = next((x.shape for x in saved if isinstance(x, Tensor)), ())
+    return torch.empty(shape, dtype=lazy.dtype, device=lazy.device)

@@ -1,12 +1,14 @@
 """An optimizer as a `state_dict`."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from gradstep.optim import combinations
 from gradstep.optim.checkpoint.format import FORMAT, KEY, NOT_SETTINGS, Parts, list_keys
+from gradstep.optim.checkpoint.pairing import names_by_group, samples_by_group
+from gradstep.optim.checkpoint.plain import is_data, to_plain
 from gradstep.step.strategy import Capability
 
 
@@ -22,7 +24,10 @@ def save(parts: Parts) -> dict[str, Any]:
             raise
     state = parts.strategy.full_state(None, parts.is_idle)
     hyper.show(engine.learning_rates)  # which a parameter server may have moved on
-    entries = [dict(state.get(parameter, {})) for parameter in parameters.tensors]
+    entries = [
+        _loadable(state.get(parameter, {}), f"the state of {name}")
+        for name, parameter in zip(parameters.names, parameters.tensors, strict=True)
+    ]
     for entry in entries:
         if isinstance(entry.get("step"), Tensor):
             entry["step"] = entry["step"].clone()  # a view of all counts
@@ -37,27 +42,33 @@ def save(parts: Parts) -> dict[str, Any]:
         "kept": accumulated and (accumulated.unit, accumulated.examples, accumulated.loss_scale),
     }
     groups, start = [], 0
-    for reader in hyper.readers:
+    live_groups = [reader.group for reader in hyper.readers]
+    names = names_by_group(parameters, live_groups)
+    samples = samples_by_group(live_groups, names)
+    for index, reader in enumerate(hyper.readers):
         reader.adopt_schedule()
         group = reader.group
         indices = range(start, start := start + len(group["params"]))
         saved = {
-            key: _plain(value)
+            to_plain(key): to_plain(value)
             for key, value in group.items()
-            if key not in NOT_SETTINGS - {"rule"} and not callable(value)
+            if key not in NOT_SETTINGS - {"rule"} and is_data(value)
         }
         saved["params"] = list(indices)
-        if names := parameters.given_names(group):
-            saved["param_names"] = names
+        if any(names[index]):
+            saved["param_names"] = to_plain(names[index])
         functions = {"lr": reader.schedule, "average": hyper.average}
         saved[KEY] = run | {
             "rule": reader.algorithm.name,
             "entries": [list_keys(entries[i]) for i in indices],  # so that a loss shows
             "functions": [name for name, value in functions.items() if callable(value)],
         }
+        if samples:
+            saved[KEY]["samples"] = samples[index]
         groups.append(saved)
     # As in torch, users may keep things of their own in the state, under other keys.
     own = {k: v for k, v in engine.state.entries.items() if not isinstance(k, Tensor | int)}
+    own = _loadable(own, "opt.state")
     return {"state": {i: e for i, e in enumerate(entries) if e} | own, "param_groups": groups}
 
 
@@ -65,10 +76,15 @@ def _number(option: Any) -> float | None:
     return None if option is None or callable(option) else float(option)
 
 
-def _plain(value: Any) -> Any:
-    """A snapshot that `weights_only=True` can load, which NumPy's numbers are not."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.detach().clone() if isinstance(value, Tensor) else value
+def _loadable(entry: Mapping[Any, Any], owner: str) -> dict[Any, Any]:
+    """Tensors stay the live ones. No constructor would bring back a value that we left out."""
+    result = {}
+    for key, value in entry.items():
+        try:
+            result[to_plain(key)] = value if isinstance(value, Tensor) else to_plain(value)
+        except TypeError as error:
+            raise TypeError(
+                f"{key!r} in {owner} cannot be saved, because {error}. Keep plain data there, or "
+                "pass its class to torch.serialization.add_safe_globals."
+            ) from None
+    return result
