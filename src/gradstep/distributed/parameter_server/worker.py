@@ -25,7 +25,7 @@ from gradstep.distributed.parameter_server.messages import (
 )
 from gradstep.distributed.parameter_server.weights import Weights
 from gradstep.kernels.gradient_column import check_gradients
-from gradstep.step.accumulator import PER_REPLICA, Accumulator, warn_at_users_line
+from gradstep.step.accumulator import PER_REPLICA, Accumulator
 from gradstep.step.averaging import is_swapped
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
@@ -36,6 +36,7 @@ from gradstep.step.sharding import Sharding
 from gradstep.step.source import GradientSource
 from gradstep.step.state import Entries
 from gradstep.step.strategy import Capability, NamedRule, Strategy
+from gradstep.step.warning import warn_at_users_line
 
 _TOO_LATE = (
     "this worker has joined a run that is under way, and goes on from the servers' weights and "
