@@ -203,6 +203,10 @@ def test_copies_follow_attributes_of_every_kind_and_hooks():
         opt.minimize(losses_of(models, x), weight=COUNTS)
         alone.minimize(loss_of(twin, x))
         assert_same_weights(model, twin)
+    model.scale = torch.full((2,), 3.0)
+    with torch.inference_mode():
+        assert torch.equal(models[1](x), model(x))
+    assert opt.minimize(losses_of(models, x)).applied
     model.net[1] = nn.ReLU()
     with pytest.raises(RuntimeError, match="a layer of net was added, removed or replaced"):
         losses_of(models, x)

@@ -152,6 +152,7 @@ class Attributes:
         if _Snapshot in map(type, self._theirs.seen.values()):
             self._hooks = hooks.observe(self._original, self)
 
+    @torch.inference_mode(False)  # the copy outlives an evaluation
     def _take(self, name: str) -> None:
         if name not in self._theirs.seen:
             self._ours.fields.pop(name, None)

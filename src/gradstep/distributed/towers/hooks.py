@@ -4,7 +4,9 @@ from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary, finalize
 
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_exporting
+
+from gradstep.compat.compile import untraced
 
 _TABLES = [name for name, x in vars(nn.Module()).items() if "ward" in name and isinstance(x, dict)]
 
@@ -36,14 +38,16 @@ def observe(module: nn.Module, observer: Observer) -> object:
     return hooks
 
 
+@untraced
 def _before_pass(module: nn.Module, arguments: Any) -> None:
-    if not is_compiling() and (hooks := _hooks.get(id(module))):
+    if not is_exporting() and (hooks := _hooks.get(id(module))):
         for observer in hooks.observers:
             observer.before_pass()
 
 
+@untraced
 def _after_pass(module: nn.Module, arguments: Any, output: Any) -> None:
-    if not is_compiling() and (hooks := _hooks.get(id(module))):
+    if not is_exporting() and (hooks := _hooks.get(id(module))):
         for observer in hooks.observers:
             observer.after_pass()
 
