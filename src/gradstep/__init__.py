@@ -3,30 +3,36 @@
 from gradstep import ops, privacy, schedules
 from gradstep.distributed import AllReduce, ParameterServer, Towers, all_mean, all_sum, local_ray
 from gradstep.integrations.tensorboard import TensorBoard
-from gradstep.optim.optimizer import Optimizer, minimize
+from gradstep.optim.checkpoint.export import load_average
+from gradstep.optim.optimizer import Optimizer, minimize, optimizer
 from gradstep.optim.selection import Selection, select
-from gradstep.optimizers import (
+from gradstep.optimizers.modern import LAMB, SOAP, Lion, ScheduleFreeAdamW
+from gradstep.optimizers.muon import Muon, MuonAdamW
+from gradstep.optimizers.namesakes import (
     SGD,
+    Adadelta,
+    Adafactor,
     Adagrad,
     Adam,
     Adamax,
     AdamW,
-    GlowAdam2,
-    GlowAdamax,
-    Lion,
-    MaxProp,
+    NAdam,
+    RAdam,
     RMSprop,
-    TFAdam,
-    TFRMSprop,
-    optimizer,
+    SparseAdam,
 )
+from gradstep.optimizers.ports import GlowAdam2, GlowAdamax, MaxProp, TFAdam, TFRMSprop
 from gradstep.privacy import Privacy
 from gradstep.step.loss_scale import DynamicScale
 from gradstep.step.report import Report, TensorReport
 from gradstep.step.running_statistics import hold_statistics
 
 __all__ = [
+    "LAMB",
     "SGD",
+    "SOAP",
+    "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -37,12 +43,18 @@ __all__ = [
     "GlowAdamax",
     "Lion",
     "MaxProp",
+    "Muon",
+    "MuonAdamW",
+    "NAdam",
     "Optimizer",
     "ParameterServer",
     "Privacy",
+    "RAdam",
     "RMSprop",
     "Report",
+    "ScheduleFreeAdamW",
     "Selection",
+    "SparseAdam",
     "TFAdam",
     "TFRMSprop",
     "TensorBoard",
@@ -51,6 +63,7 @@ __all__ = [
     "all_mean",
     "all_sum",
     "hold_statistics",
+    "load_average",
     "local_ray",
     "minimize",
     "ops",

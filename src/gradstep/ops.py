@@ -1,8 +1,17 @@
 """The functions that a rule may use, besides arithmetic, `**`, comparisons, `&` and `|`."""
 
-from gradstep.kernels.trace import Value, apply, lift
+from collections.abc import Callable
 
-__all__ = ["Value", "abs", "maximum", "minimum", "sign", "sqrt", "where"]
+import torch
+from torch import Tensor
+
+from gradstep.kernels.tensor_function import StateShapes, TensorFunction
+from gradstep.kernels.trace import Scalar, Setting, Value, apply, lift
+
+__all__ = [
+    "Scalar", "Setting", "Value",
+    "abs", "maximum", "minimum", "norm", "on_tensors", "sign", "sqrt", "where",
+]  # fmt: skip
 
 
 def where(condition: Value | bool, a: Value | float, b: Value | float) -> Value:
@@ -29,3 +38,30 @@ def minimum(a: Value | float, b: Value | float) -> Value:
 
 def sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, -1, 0))
+
+
+def on_tensors(
+    *, state: StateShapes | None = None, costly: bool = False, ndim: int = 0
+) -> Callable[[Callable[..., Tensor]], TensorFunction]:
+    """Lets a rule call a function of whole tensors, which is written in plain torch.
+
+    The function gets each positional argument as a stack `[n, *shape]` for n parameters of one
+    shape, which it may overwrite, and keyword arguments as plain numbers. It returns a tensor that
+    broadcasts to that stack.
+
+    Args:
+        state: Gives, for a parameter's shape, the names and shapes of tensors that the function
+            keeps. They start at zero. It gets their stacks in the dict `state`, where it replaces
+            those that change. It must not write into them.
+        costly: Whether it takes longer than sending its result. Under all-reduce, one rank then
+            computes each result for all.
+        ndim: A parameter with fewer dimensions is refused.
+    """
+    return lambda function: TensorFunction(function, state, costly, ndim)
+
+
+@on_tensors()
+def norm(x: Tensor) -> Tensor:
+    """The Euclidean norm of the whole tensor that an element belongs to."""
+    norms: Tensor = torch.linalg.vector_norm(x.reshape(len(x), -1), dim=1)
+    return norms.view(-1, *[1] * (x.ndim - 1))

@@ -15,8 +15,16 @@ def expect(scenario, lots):
     players = [Optimizer(scenario, i, weights) for i in range(len(scenario.players))]
     steps = []
     for step in range(STEPS):
+        if step == scenario.save_at and not scenario.saves_in_window:
+            players[0].last_share = 0
         if step == scenario.overwrite_at:
+            # Until it is read, the last term of an average is of the weights as the user left them.
+            if len(players) == 1 and players[0].averages:
+                change = OVERWRITTEN - weights["plain"]
+                players[0].averages["plain"] += players[0].last_share * change
             weights["plain"].fill_(OVERWRITTEN)
+        if step == scenario.save_at:
+            players[0].last_share = 0
         reports = [p.private_step(step, lots[step]) if lots else p.step(step) for p in players]
         steps.append({"reports": reports, "weights": {n: w.clone() for n, w in weights.items()}})
     return {"steps": steps, "averages": [player.averages for player in players]}
@@ -30,7 +38,7 @@ class Optimizer:
         kind = GlowAdam2 if self.player.rule == "GlowAdam2" else reference(self.player.rule)
         self.rule = kind(groups, **self.player.settings)
         self.scale = Scale(self.player.loss_scale)
-        self.updates, self.skips, self.averages = 0, 0, {}
+        self.updates, self.skips, self.averages, self.last_share = 0, 0, {}, 0
 
     def step(self, step):
         shares = [self._share(step, replica) for replica in range(self.scenario.replicas)]
@@ -97,7 +105,8 @@ class Optimizer:
         self.rule.step()
         self.rule.zero_grad()
         for name, average in self.averages.items():
-            average += (1 - self._now(player.average)) * (self.weights[name] - average)
+            self.last_share = 1 - self._now(player.average)
+            average += self.last_share * (self.weights[name] - average)
         self.updates += 1
         counts = {"applied": True, "updates": self.updates, "skips": self.skips}
         norms = {name: gradient.norm().item() for name, gradient in gradients.items()}

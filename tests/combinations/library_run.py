@@ -23,17 +23,20 @@ class Run:
         """Returns what was seen, and the examples of each lot that this process drew."""
         scenario, steps, lots = self.scenario, [], []
         for step in range(STEPS):
-            saves = resume and step == scenario.save_at
-            if saves and not scenario.saves_in_window:
-                self.resume()
+            # A save has the average take in the weights as they are, so the unbroken run saves too.
+            save = (self.resume if resume else self.save) if step == scenario.save_at else None
+            if save and not scenario.saves_in_window:
+                save()
             if step == scenario.overwrite_at:
+                if len(self.optimizers) > 1:
+                    self.save()
                 self.model.plain.data.fill_(OVERWRITTEN)
             if self.privacy:
                 lots.append(self.private_step(step))
             elif scenario.way == "grad":
                 self.step_from_grad(step)
             else:
-                self.step(step, resume=saves and scenario.saves_in_window)
+                self.step(step, save if scenario.saves_in_window else None)
             reports = [describe(opt.report) for opt in self.optimizers]
             steps.append({"reports": reports, "weights": self.weights()})
         return {"steps": steps, "players": [*map(self.holdings, self.optimizers)]}, lots
@@ -73,9 +76,12 @@ class Run:
             **settings,
         )
 
+    def save(self):
+        return [part.state_dict() for part in (self.model, *self.optimizers)]
+
     def resume(self):
         """Goes on with new objects, which load in any order."""
-        saved = through_disk([part.state_dict() for part in (self.model, *self.optimizers)])
+        saved = through_disk(self.save())
         self.build()
         loads = list(zip((self.model, *self.optimizers), saved, strict=True))
         self.scenario.random("order").shuffle(loads)
@@ -88,7 +94,7 @@ class Run:
     def loss(self, batch):
         return self.model.loss(batch.gradients)
 
-    def step(self, step, resume):
+    def step(self, step, save):
         way, players = self.scenario.way, range(len(self.optimizers))
         queues = [self.batches(step, player) for player in players]
         finals = [queue.pop(0) if way == "minimize" and queue else None for queue in queues]
@@ -106,8 +112,10 @@ class Run:
             self.optimizers[player].backward(self.loss(batch), batch.weight, batch.count)
             if may_edit and batch.count and batch.weight:
                 self.edit_grads()
-            if resume and i == len(turns) // 2:
-                self.resume()
+            if save and i == len(turns) // 2:
+                save()
+        if save and not turns:
+            save()
         if all(final and final.weight == finals[0].weight for final in finals):
             losses = zip(self.optimizers, map(self.loss, finals), strict=True)
             gs.minimize(dict(losses), finals[0].weight)

@@ -18,7 +18,8 @@ import gradstep as gs
 from gradstep.kernels.cuda import kernels
 from gradstep.kernels.cuda.executor import OPTIONS
 from gradstep.kernels.cuda.source import span_function, triton_dtype
-from gradstep.kernels.element import HALF, TRAINABLE, Rule, Variant
+from gradstep.kernels.element import HALF, TRAINABLE, Variant
+from gradstep.kernels.rule import Rule
 
 TYPES = dict.fromkeys(["layout", "owners", "inputs"], "*i64") | {"width": "i32", "first": "i32"}
 TYPES |= dict.fromkeys(["partials", "statistics", "norm_at"], "*fp64")

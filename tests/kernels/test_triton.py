@@ -109,7 +109,7 @@ def test_offsets_do_not_wrap():
     w = nn.Parameter(torch.zeros(size, device=DEVICE))
     opt, w.grad = gs.SGD([w], lr=1, backend="triton"), torch.ones_like(w)
     opt.step()
-    (executor,) = opt._engine.state._table._executors
+    (executor,) = opt._engine.state._layout.table._executors
     row = executor._layout[0]
     row[triton_kernels.FIRST_CHUNK.value] -= chunk
     row[triton_kernels.END_CHUNK.value] -= chunk + 1  # so that no partial sum is read for it
@@ -117,7 +117,8 @@ def test_offsets_do_not_wrap():
     row[triton_kernels.ADDRESSES.value + 1] -= 4 * 2**32
     executor.inputs.gradient_addresses[0] -= 4 * 2**32
     executor.inputs.gradients = [w.grad]
-    executor.update(executor.measure()[0])
+    (update,) = executor.launches(executor.measure()[0])
+    update()
     assert (w == -2).all()
 
 

@@ -56,7 +56,6 @@ def test_figures_are_rounded_up(value, text):
         ("--rate=0.1 --noise=nan", "--noise"),
         ("--rate=0.1 --epsilon=0", "--epsilon"),
         ("--rate=0.1 --noise=1 --delta=1", "--delta"),
-        ("--rate=1e-6 --noise=1 --steps=1000000000", "from 1 to 1,000,000"),
         ("--rate=0.1 --noise=1,500", "--noise"),
         ("--noise=1 --examples=60000 --lot-size=2.048", "write 2048 or 2.0480"),
         ("--rate=1.1 --noise=1", "--rate"),
@@ -71,3 +70,8 @@ def test_bad_options_are_named_in_one_line(capsys, options, named):
     assert stop.value.code == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert named in line
+
+
+def test_a_billion_steps_are_answered():
+    found = epsilon_for_noise(1, 1e-5, 10**9, 1e-6)
+    assert epsilon_for_noise(1, 1e-5, 10**4, 1e-6) < found < 1

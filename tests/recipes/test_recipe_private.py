@@ -239,7 +239,6 @@ def test_a_private_run_cannot_be_extended(capsys):
     ("command", "named"),
     [
         ("private --noise=1 --epsilon=1", "not allowed with"),
-        ("private --steps=1e9", "at most 1,000,000"),
         ("private --noise=0", "--noise"),
         ("private --loss-scale=8", "does not take --loss-scale"),
         ("acgan --epsilon=1", "does not take --epsilon"),

@@ -113,8 +113,8 @@ def test_step_returns_the_closures_loss():
 
 def test_names_in_any_case():
     assert type(gs.optimizer("mAxPrOp", mlp(), lr=0.1)) is gs.MaxProp
-    with pytest.raises(ValueError, match=r"'adadelta'.*SGD.*GlowAdam2"):
-        gs.optimizer("adadelta", mlp())
+    with pytest.raises(ValueError, match=r"'lbfgs'.*GlowAdam2.*SGD"):
+        gs.optimizer("lbfgs", mlp())
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,12 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+def run_when_traced(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """Inside, compiled code runs as it was written."""

@@ -32,11 +32,44 @@ def local_gradient(gradient: Any, parameter: Any) -> Tensor | None:
     return local(gradient)  # type: ignore[no-any-return]
 
 
+def form(parameter: Any) -> object:
+    """Equal for DTensors that are cut alike, and on all ranks. None for a plain tensor."""
+    if not is_sharded(parameter):
+        return None
+    return parameter.shape, parameter.stride(), parameter.device_mesh, parameter.placements
+
+
+def gather_stack(shards: Tensor, parameter: Any) -> Tensor:
+    """A stack of whole tensors, from one of this rank's shards of tensors like `parameter`."""
+    if not is_sharded(parameter):
+        return shards
+    join, where = type(parameter).from_local, (parameter.device_mesh, parameter.placements)
+    whole = {"shape": parameter.shape, "stride": parameter.stride()}
+    return torch.stack([join(shard, *where, **whole).full_tensor() for shard in shards])
+
+
+def shard_stack(wholes: Tensor, parameter: Any) -> Tensor:
+    """The reverse of `gather_stack`. It sends nothing."""
+    if not is_sharded(parameter):
+        return wholes
+    from torch.distributed.tensor import distribute_tensor
+
+    where, wholes = (
+        (parameter.device_mesh, parameter.placements),
+        wholes.expand(-1, *parameter.shape),
+    )
+    return torch.stack([local(distribute_tensor(x, *where, src_data_rank=None)) for x in wholes])
+
+
 def fsdp_modules() -> list[Any]:
     """Every live module that `fully_shard` was applied to."""
     registry = sys.modules.get("torch.distributed._composable_state")
     modules = () if registry is None else registry._module_state_mapping
     return [module for module in modules if hasattr(module, "reshard")]
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    return not set(fsdp_modules()).isdisjoint(module.modules())
 
 
 def copy_all(targets: list[Tensor], values: list[Tensor]) -> None:

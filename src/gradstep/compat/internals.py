@@ -39,6 +39,7 @@ tree_map_only = find(".utils._pytree:tree_map_only")
 DATA_PTR = find("._C._dynamo.guards:_torchinductor_pyobject_tensor_data_ptr", 0)
 
 increment_versions = find("._C:_increment_version", torch.autograd.graph.increment_version)
+_storage_use_count = find("._C:_storage_Use_Count", lambda storage: 0)
 version_of = attrgetter("_version")
 gradient_hooks_of = attrgetter("_backward_hooks")
 accumulate_hooks_of = attrgetter("_post_accumulate_grad_hooks")
@@ -70,6 +71,16 @@ def is_wrapper_subclass(tensor: Any) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse tensor, in which an index may be repeated."""
+    return tensor._indices(), tensor._values()
+
+
+def storage_holders(tensor: Tensor) -> int:
+    """Grows by one with each tensor that shares its memory."""
+    return int(_storage_use_count(storage_id(tensor)))
+
+
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 
@@ -88,6 +99,10 @@ buffers_of: Callable[[nn.Module], Any] = attrgetter("_buffers")
 children_of: Callable[[nn.Module], Any] = attrgetter("_modules")
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
 NormBase = find(".nn.modules.batchnorm:_NormBase")
+
+
+def replace_tensors(module: nn.Module, parameters: dict[str, Any], buffers: dict[str, Any]) -> None:
+    vars(module).update(_parameters=parameters, _buffers=buffers)
 
 
 def is_initialised(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from gradstep.kernels.eager import EagerExecutor
+from gradstep.kernels.eager import EagerExecutor, EagerSparseExecutor
 from gradstep.kernels.executor import Executor
 
 BACKENDS = ("triton", "numba", "eager")
@@ -46,6 +46,15 @@ def executor_class(backend: str, dtype: torch.dtype) -> type[Executor]:
         if supports(dtype):
             return NumbaExecutor
     return EagerExecutor
+
+
+def sparse_executor_class(dense: type[Executor], weight: torch.Tensor) -> type[Executor]:
+    """For a parameter whose dense gradient would go to `dense`."""
+    if dense.is_atomic and weight.is_contiguous():
+        from gradstep.kernels.cpu.sparse import NumbaSparseExecutor
+
+        return NumbaSparseExecutor
+    return EagerSparseExecutor
 
 
 def _triton_obstacle(device: torch.device) -> str | None:

@@ -1,8 +1,8 @@
 """The back end for any device and any layout: each instruction is one torch operation."""
 
 import math
-import operator
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,27 +10,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradstep.kernels.element import GRADIENT, upcast
-from gradstep.kernels.executor import Executor
+from gradstep.kernels import scalars
+from gradstep.kernels.element import GRADIENT, WEIGHT, upcast
+from gradstep.kernels.executor import Executor, Inputs, Launch, Row
 from gradstep.kernels.trace import Program
 
-Operations = dict[str, Callable[..., Any]]
-
-_OPERATORS: Operations = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "pow")},
-    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
-    "div": operator.truediv,
-}
-_ON_SCALARS: Operations = _OPERATORS | {"sqrt": np.sqrt, "where": np.where}
-_ON_TENSORS: Operations = _OPERATORS | {"sqrt": torch.sqrt, "where": torch.where}
+_ON_TENSORS: scalars.Operations = scalars.OPERATORS | {"sqrt": torch.sqrt, "where": torch.where}
 
 
 class EagerExecutor(Executor):
-    @torch.no_grad()
     def measure(self) -> tuple[float, NDArray[np.float64]]:
-        gradients = self.inputs.gradients
-        found = {i: g for i in self.rows if (g := gradients[i]) is not None and g.numel()}
-        statistics = np.zeros((len(gradients), 3))
+        return self._measure({i: self.inputs.gradients[i] for i in self.rows})
+
+    def launches(self, norm: float | Tensor) -> list[Launch]:
+        norm = float(norm)
+        return [partial(self._update, norm)] if norm <= self.inputs.limit[0] else []
+
+    def _measure(self, gradients: dict[int, Tensor | None]) -> tuple[float, NDArray[np.float64]]:
+        found = {i: g for i, g in gradients.items() if g is not None and g.numel()}
+        statistics = np.zeros((len(self.inputs.steps), 3))
         if found:
             relative = torch.stack([_relative_sums(g) for g in found.values()]).cpu().double()
             squares, total, largest = relative.unbind(1)
@@ -39,51 +37,67 @@ class EagerExecutor(Executor):
         return math.hypot(*statistics[:, 0]), statistics
 
     @torch.no_grad()
-    def update(self, norm: float | Tensor) -> None:
-        norm, inputs = float(norm), self.inputs
-        if not math.isfinite(norm):
-            return
-        evaluated: dict[tuple[int, int, float], dict[int, Any]] = {}
+    def _update(self, norm: float) -> None:
+        inputs, evaluated = self.inputs, dict[tuple[int, int, bytes], dict[int, Any]]()
         for variant, moves in self.passes():
             program = self.program(variant, moves)
             for index in self.variants[variant]:
-                row, step, gradient = self.rows[index], inputs.steps[index], inputs.gradients[index]
+                row, gradient = self.rows[index], inputs.gradients[index]
                 if (gradient is not None) != moves:
                     continue
-                if (key := (id(program), row.group, step)) not in evaluated:
-                    leaves = {"norm": norm, "unscale": inputs.unscale[0], "step": step}
-                    evaluated[key] = _evaluate_scalars(program, inputs.scalars[row.group], leaves)
-                columns = [*row.tensors]
-                columns[GRADIENT] = gradient
-                _run(program, dict(evaluated[key]), columns, row.weight.device)
+                key = id(program), row.group, inputs.counters[index].tobytes()
+                if key not in evaluated:
+                    evaluated[key] = _scalars(program, inputs.leaves(index, row.group, norm))
+                _run(program, dict(evaluated[key]), [gradient, *row.tensors[WEIGHT:]])
+
+
+class EagerSparseExecutor(EagerExecutor):
+    """For one parameter. It takes out what the gradient stores, updates that, and puts it back."""
+
+    def __init__(self, rows: dict[int, Row], inputs: Inputs) -> None:
+        super().__init__(rows, inputs)
+        ((self._index, self._row),) = rows.items()
+        self._program = self._row.variant.program(upcast(self._row.weight.new_empty(0)).dtype)
+        self._summed: Tensor | None = None
+
+    def measure(self) -> tuple[float, NDArray[np.float64]]:
+        gradient = self.inputs.sparse_gradients[self._index]
+        self._summed = None if gradient is None else upcast(gradient.detach()).coalesce()
+        return self._measure({} if self._summed is None else {self._index: self._summed.values()})
+
+    @torch.no_grad()
+    def _update(self, norm: float) -> None:
+        summed, self._summed, row = self._summed, None, self._row
+        if summed is not None:
+            stored = tuple(summed.indices())
+            parts: list[Any] = [
+                None if tensor is None else tensor[stored] for tensor in row.tensors
+            ]
+            parts[GRADIENT], leaves = (
+                summed.values(),
+                self.inputs.leaves(self._index, row.group, norm),
+            )
+            _run(self._program, _scalars(self._program, leaves), parts)
+            for column, _ in self._program.stores:
+                if (tensor := row.tensors[column]) is not None:
+                    tensor[stored] = parts[column]
 
 
 def _relative_sums(gradient: Tensor) -> Tensor:
     """Sums of squares and of magnitudes, relative to the largest so that neither overflows."""
-    magnitudes = upcast(gradient).abs()
+    magnitudes = upcast(gradient.detach()).abs()
     largest = magnitudes.max()
     relative = magnitudes / torch.where(largest > 0, largest, 1)
     return torch.stack([relative.square().sum(), relative.sum(), largest])
 
 
-@np.errstate(all="ignore")  # a branch that `where` does not take may divide by zero
-def _evaluate_scalars(
-    program: Program, scalars: NDArray[np.float64], leaves: dict[str, float]
-) -> dict[int, Any]:
-    values: dict[int, Any] = {}
-    for i, (op, operands, literal, per_element, _) in enumerate(program.instructions):
-        if op == "scalar":
-            values[i] = scalars[literal]
-        elif op == "constant" or op in leaves:
-            values[i] = np.float64(leaves.get(op, literal))
-        elif not per_element:
-            values[i] = _ON_SCALARS[op](*(values[j] for j in operands))
-    return {i: value.item() for i, value in values.items()}
+def _scalars(program: Program, leaves: dict[str, Any]) -> dict[int, Any]:
+    return {i: value.item() for i, value in scalars.evaluate(program, leaves).items()}
 
 
-def _run(
-    program: Program, values: dict[int, Any], columns: list[Tensor | None], device: torch.device
-) -> None:
+def _run(program: Program, values: dict[int, Any], columns: Sequence[Any]) -> None:
+    device = columns[WEIGHT].device
+
     def as_tensor(x: Any) -> Tensor:
         dtype = torch.bool if isinstance(x, bool) else program.work
         return x if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device)

@@ -1,16 +1,18 @@
-"""What pass 2 does to one element: unscale, clip, rule, master, cast, average."""
+"""What pass 2 does to one element: average, unscale, clip, rule, master, cast."""
 
-import inspect
-from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
 from gradstep import ops
-from gradstep.kernels.trace import Program, Value, apply, record
+from gradstep.kernels.rule import Rule
+from gradstep.kernels.tensor_function import Call
+from gradstep.kernels.trace import Program, Value, ancestors, apply, as_number, record
 
 # The columns of a table. The rule's own state takes the columns from STATE on, and the spread
 # of the replicas' gradients the one after, if the rule reads it. These are zero where absent.
+# The arguments of its tensor functions come last.
 GRADIENT, WEIGHT, MASTER, AVERAGE, STATE = range(5)
 # The scalars of a group. The rule's other hyperparameters follow the rate.
 CLIP_NORM, DECAY, RATE = range(3)
@@ -32,90 +34,131 @@ def new_like(parameter: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(parameter, dtype=working_dtype(parameter.dtype))
 
 
-class Rule(NamedTuple):
-    """A function `(w, g, *state, **hyperparameters) -> (w, *state)`, and its signature's parts."""
+class Trace(NamedTuple):
+    """A rule that has been run on symbolic values.
 
-    function: Callable[..., Any]
-    states: tuple[str, ...]
-    scalars: tuple[str, ...]  # "lr" comes first
-    flags: tuple[str, ...]  # bool hyperparameters, fixed when the rule is traced
-    keywords: tuple[str, ...]
-    reads_spread: bool
+    Each stage but the last only writes the arguments of one call. So a rule changes nothing until
+    its last stage, which is the only one of most rules.
+    """
 
-    @classmethod
-    def read(cls, function: Callable[..., Any], defaults: dict[str, Any]) -> "Rule":
-        parameters = inspect.signature(function).parameters.values()
-        positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        keywords = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
-        if len(positional) < 2 or "lr" not in keywords:
-            raise TypeError("a rule's signature is (w, g, *state, *, lr, **hyperparameters)")
-        if taken := {"average", "gradient", "master", "step"}.intersection(positional[2:]):
-            raise TypeError(f"gradstep stores {min(taken)!r} itself: rename that state of the rule")
-        flags = [
-            name
-            for name, annotation in keywords.items()
-            if annotation in (bool, "bool") or isinstance(defaults.get(name), bool)
-        ]
-        spread = {"spread"} & keywords.keys() - defaults.keys()
-        scalars = ["lr"] + [x for x in keywords if x not in ("lr", "step", *flags, *spread)]
-        return cls(function, (*positional[2:],), (*scalars,), (*flags,), (*keywords,), bool(spread))
+    stages: list[dict[int, Value]]  # what each stores, by column
+    calls: list[Call]
+    counters: Program  # stores the next value of each counter but the step
+    squares_gradient: bool
 
 
 class Variant(NamedTuple):
     """Everything that is fixed in a kernel. Values of hyperparameters are not."""
 
     rule: Rule
-    flags: tuple[bool, ...]
+    flags: tuple[Any, ...]
     dtype: torch.dtype
     averaged: bool
+    stage: int = 0
 
     def program(self, gradient_dtype: torch.dtype | None) -> Program:
         """The update of a row, or, with no `gradient_dtype`, of its average alone."""
-        work = working_dtype(self.dtype)
-        wide_columns = 2 + len(self.rule.states) + self.rule.reads_spread
-        dtypes = (gradient_dtype or work, self.dtype, *[work] * wide_columns)
-        return record(self._advance(gradient_dtype is not None), dtypes, work)
-
-    def _advance(self, has_gradient: bool) -> dict[int, Value]:
-        stores: dict[int, Value] = {}
-        w = _load(WEIGHT)
-        if self.dtype in HALF:
-            # A master that no longer rounds to its weight was overtaken by a write from outside.
-            master = _load(MASTER)
-            rounded = apply("round", self._saturate(master), literal=self.dtype)
-            w = ops.where(rounded == w, master, w)
-        if has_gradient:
-            w, *state = self._call_rule(w, _final(GRADIENT))
-            stores.update(enumerate(state, STATE))
-            if self.dtype in HALF:
-                stores[MASTER], stores[WEIGHT] = w, self._saturate(w)
-            else:
-                stores[WEIGHT] = w
+        work, trace = working_dtype(self.dtype), self.trace()
+        stores = dict(trace.stages[self.stage]) if gradient_dtype else {}
+        # The average takes in the weight that it finds, and so also what the user has done to it.
         if self.averaged:
             average = _load(AVERAGE)
-            stores[AVERAGE] = average + (1 - _scalar(DECAY)) * (w - average)
-        return stores
+            moved = average + (1 - _scalar(DECAY)) * (self._weight() - average)
+            stores[AVERAGE] = self._finite(moved, average)
+        calls = trace.calls if gradient_dtype else []
+        columns = calls[-1].columns.stop if calls else self._first_free_column()
+        return record(stores, (gradient_dtype or work, self.dtype, *[work] * (columns - 2)), work)
+
+    def trace(self) -> Trace:
+        return trace_of(self._replace(averaged=False, stage=0))
+
+    def _first_free_column(self) -> int:
+        return STATE + len(self.rule.states) + self.rule.reads_spread
+
+    def _weight(self) -> Value:
+        w = _load(WEIGHT)
+        if self.dtype not in HALF:
+            return w
+        # A master that no longer rounds to its weight was overtaken by a write from outside.
+        master = _load(MASTER)
+        rounded = apply("round", self._saturate(master), literal=self.dtype)
+        return ops.where(rounded == w, master, w)
 
     def _saturate(self, x: Value) -> Value:
         largest = torch.finfo(self.dtype).max
         return ops.minimum(ops.maximum(x, -largest), largest)
 
-    def _call_rule(self, w: Value, g: Value) -> tuple[Value, ...]:
+    def _finite(self, new: Value, old: Value) -> Value:
+        """An element that would overflow, or become 0 / 0, stays as it is."""
+        largest = torch.finfo(working_dtype(self.dtype)).max
+        return old if new is old else ops.where(abs(new) <= largest, new, old)
+
+    def run(self) -> Trace:
+        rule, w = self.rule, self._weight()
+        old = {name: _load(i) for i, name in enumerate(rule.states, STATE)}
+        old |= {name: Value("counter", literal=i) for i, name in enumerate(rule.counters)}
+        new_w, new = self._call_rule(w, _final(GRADIENT), old)
+        stores = {i: self._finite(new[x], old[x]) for i, x in enumerate(rule.states, STATE)}
+        w = self._finite(new_w, w)
+        stores |= {MASTER: w, WEIGHT: self._saturate(w)} if self.dtype in HALF else {WEIGHT: w}
+        counters = {i: new[name] for i, name in enumerate(rule.counters) if i}
+        for i, value in counters.items():
+            if any(x.per_element or x.op == "norm" for x in ancestors([value])):
+                raise TypeError(f"{rule.counters[i]} is a Scalar, so it cannot depend on a tensor")
+        values = ancestors(stores.values())
+        squares = _squares_gradient(values)
+        stages, calls = _cut_at_calls(values, self._first_free_column())
+        return Trace([*stages, stores], calls, record(counters, (), torch.float64), squares)
+
+    def _call_rule(
+        self, w: Value, g: Value, state: dict[str, Value]
+    ) -> tuple[Value, dict[str, Value]]:
         rule = self.rule
-        known: dict[str, Value | bool] = {"step": Value("step")}
+        known: dict[str, Any] = {"step": state["step"]}
         if rule.reads_spread:
             known["spread"] = _final(STATE + len(rule.states))
         known.update(zip(rule.flags, self.flags, strict=True))
         known.update((name, _scalar(i)) for i, name in enumerate(rule.scalars, RATE))
-        state = [_load(STATE + i) for i in range(len(rule.states))]
-        result = rule.function(w, g, *state, **{name: known[name] for name in rule.keywords})
-        results = result if isinstance(result, tuple) else (result,)
-        if len(results) != 1 + len(state):
+        arguments = w, g, *map(state.get, rule.arguments)
+        result = rule.function(*arguments, **{name: known[name] for name in rule.keywords})
+        w, *results = map(as_number, result if isinstance(result, tuple) else (result,))
+        if len(results) != len(rule.arguments):
             raise TypeError(
-                f"the rule must return {', '.join(('w', *rule.states))}, "
-                f"but it returned {len(results)} values"
+                f"the rule must return {', '.join(('w', *rule.arguments))}, "
+                f"but it returned {1 + len(results)} values"
             )
-        return results
+        return w, dict(zip(rule.arguments, results, strict=True))
+
+
+trace_of = lru_cache(1024)(Variant.run)
+
+
+def _cut_at_calls(values: list[Value], free: int) -> tuple[list[dict[int, Value]], list[Call]]:
+    """Gives each call a stage that stores its arguments, and makes its result a load."""
+    stages, calls = [], []
+    for value in values:
+        if value.op == "call":
+            callee, keywords = value.literal
+            columns = range(free, free := free + len(value.operands))
+            traced = {name: x for name, x in keywords.items() if isinstance(x, Value)}
+            settings = {name: x for name, x in keywords.items() if name not in traced}
+            numbers = record(dict(enumerate(traced.values())), (), torch.float64)
+            stages.append(dict(zip(columns, value.operands, strict=True)))
+            calls.append(Call(callee, columns, settings, tuple(traced), numbers))
+            value.op, value.operands, value.literal = "load", (), columns[0]
+    return stages, calls
+
+
+def _squares_gradient(values: list[Value]) -> bool:
+    """We cannot look into a tensor function, and most take a norm."""
+    from_gradient = set()
+    for x in values:
+        count = sum(id(operand) in from_gradient for operand in x.operands)
+        if count or (x.op, x.literal) == ("load", GRADIENT):
+            from_gradient.add(id(x))
+        if count >= {"mul": 2, "pow": 1, "call": 1}.get(x.op, 4):
+            return True
+    return False
 
 
 def _final(column: int) -> Value:

@@ -3,8 +3,8 @@
 import struct
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ NORM, SUM_ABS, MAX_ABS = range(3)
 
 Statistics = NDArray[np.float64] | Tensor | bytes  # as bytes, they are the quickest to copy
 AddressReader = Callable[[list[Tensor]], bytes]
+Launch = Callable[[], Any]
 
 
 class Row(NamedTuple):
@@ -29,6 +30,9 @@ class Row(NamedTuple):
     variant: Variant
     tensors: tuple[Tensor | None, ...]  # by column; the gradient's is always None
     dormant: bool  # has nothing to update, and so is given to no executor
+    sparse: bool = False  # only the part that its sparse gradient stores is updated
+    parameter: Any = None  # for a tensor function: the whole, of which `weight` may be a shard
+    own_state: Mapping[str, Tensor] = {}  # what its tensor functions keep
 
     @property
     def weight(self) -> Tensor:
@@ -40,21 +44,32 @@ class Row(NamedTuple):
 class Inputs:
     """What changes from step to step, in one block that kernels read and a GPU gets in one copy."""
 
-    def __init__(self, rows: int, groups: int, scalars: int) -> None:
-        self.block = np.zeros(1 + 2 * rows + groups * scalars, np.int64)
-        unscale, addresses, steps, numbers = np.split(self.block, [1, 1 + rows, 1 + 2 * rows])
-        self.unscale = unscale.view(np.float64)  # turns the gradients into the true, averaged ones
-        self.gradient_addresses = addresses  # 0 where a row has no gradient
-        self.steps = steps.view(np.float64)
+    def __init__(self, rows: int, counters: int, groups: int, scalars: int) -> None:
+        self._starts = np.cumsum([2, rows, rows * counters]).tolist()
+        self.block = np.zeros(self._starts[-1] + groups * scalars, np.int64)
+        head, addresses, counts, numbers = np.split(self.block, self._starts)
+        # What turns the gradients into the true, averaged ones, and the largest norm to apply.
+        self.unscale, self.limit = np.split(head.view(np.float64), 2)
+        self.gradient_addresses = addresses  # 0 where a row has no dense gradient
+        self.counters = counts.view(np.float64).reshape(rows, counters)
+        self.steps = self.counters[:, 0]
         self.scalars = numbers.view(np.float64).reshape(groups, scalars)
         self.gradients: Sequence[Tensor | None] = ()
+        self.sparse_gradients: dict[int, Tensor | None] = {}
         self.widened = False  # whether half-precision weights have float32 gradients
-        self.some_idle = False  # whether some row has an average and no gradient
+        self.some_idle = False  # whether some row has an average and no dense gradient
+        self.uploaded: dict[torch.device, Tensor] = {}  # this step's copies of `block`
 
     def places(self, row: int, group: int) -> tuple[int, int, int]:
-        """Where in the block a row's gradient address, step and scalars stand."""
-        rows = len(self.steps)
-        return 1 + row, 1 + rows + row, 1 + 2 * rows + group * self.scalars.shape[1]
+        """Where in the block a row's gradient address, counters and scalars stand."""
+        addresses, counters, scalars = self._starts
+        widths = self.counters.shape[1], self.scalars.shape[1]
+        return addresses + row, counters + row * widths[0], scalars + group * widths[1]
+
+    def leaves(self, row: Any, group: int, norm: float = 0.0) -> dict[str, Any]:
+        """What `scalars.evaluate` takes for a row."""
+        own = {"counter": self.counters[row], "scalar": self.scalars[group]}
+        return own | {"norm": np.float64(norm), "unscale": self.unscale[0]}
 
     def gradient_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return working_dtype(weight_dtype) if self.widened else weight_dtype
@@ -63,8 +78,11 @@ class Inputs:
 class Executor(ABC):
     """Runs both passes over those rows of a table that it was given, all on one device."""
 
-    def __init__(self, rows: dict[int, Row], inputs: Inputs) -> None:
-        self.rows, self.inputs = rows, inputs
+    is_atomic = False  # whether its launches run no Python, so that Ctrl-C cannot part them
+
+    def __init__(self, rows: dict[int, Row], inputs: Inputs, is_stage: bool = False) -> None:
+        """One that `is_stage` runs a stage of a rule with tensor functions, and does no more."""
+        self.rows, self.inputs, self._is_stage = rows, inputs, is_stage
         self.variants: dict[Variant, list[int]] = defaultdict(list)
         for index, row in rows.items():
             self.variants[row.variant].append(index)
@@ -84,8 +102,10 @@ class Executor(ABC):
 
     def passes(self) -> list[tuple[Variant, bool]]:
         """What pass 2 must run: each variant's update, and maybe its idle rows' averages."""
-        idle = [variant for variant in self.variants if variant.averaged and self.inputs.some_idle]
-        return [(variant, True) for variant in self.variants] + [(v, False) for v in idle]
+        if self._is_stage:
+            return [(variant, True) for variant in self.variants]
+        whole = [(variant, True) for variant in self.variants if not variant.trace().calls]
+        return whole + [(v, False) for v in self.variants if v.averaged and self.inputs.some_idle]
 
     @abstractmethod
     def measure(self) -> tuple[float | Tensor, Statistics]:
@@ -95,8 +115,11 @@ class Executor(ABC):
         """
 
     @abstractmethod
-    def update(self, norm: float | Tensor) -> None:
-        """Pass 2. Does nothing unless `norm`, taken over the whole table, is finite."""
+    def launches(self, norm: float | Tensor) -> list[Launch]:
+        """Pass 2, to be called in order. Whatever can fail does so here, before anything changes.
+
+        `norm` is the whole table's. If that is still on a device, they do nothing beyond the limit.
+        """
 
     def addresses(self) -> NDArray[np.int64]:
         """The address of each tensor, by row and column. An absent one has 0."""

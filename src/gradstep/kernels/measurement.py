@@ -1,5 +1,6 @@
 """What pass 1 found."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +17,11 @@ Part = tuple[float | Tensor, Statistics]
 class Measurement:
     """The global norm and each row's statistics, left on their device until someone reads them."""
 
-    __slots__ = ("_arrived", "_host_norm", "_statistics", "norm", "ready")
+    __slots__ = ("_arrived", "_host_norm", "_statistics", "limit", "norm", "ready")
 
-    def __init__(self, norm: float | Tensor, statistics: Statistics) -> None:
+    def __init__(self, norm: float | Tensor, statistics: Statistics, limit: float) -> None:
+        """A step is skipped unless `norm` is at most `limit`, which is finite."""
+        self.limit = limit
         self.norm = self._host_norm = norm
         self._statistics = statistics
         self._arrived: torch.cuda.Event | None = None
@@ -34,6 +37,9 @@ class Measurement:
             self._arrived = None
         return float(self._host_norm)
 
+    def is_accepted(self) -> bool:
+        return (self.norm if self.ready else self.read_norm()) <= self.limit  # type: ignore[return-value]
+
     def read_statistics(self) -> NDArray[np.float64]:
         self.read_norm()  # the reader may be on another stream
         statistics = _as_array(self._statistics)
@@ -41,18 +47,21 @@ class Measurement:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An event cannot be copied."""
-        return Measurement, (self.read_norm(), self.read_statistics())
+        return Measurement, (self.read_norm(), self.read_statistics(), self.limit)
 
 
-def merge(parts: Sequence[Part], reduce: Callable[[Tensor], Tensor] | None) -> Measurement:
+def merge(parts: Sequence[Part], reduce: Callable[[Tensor], Tensor] | None) -> Part:
     """Joins the findings of several executors and then, through `reduce`, of several ranks."""
+    norms: list[Any] = [norm for norm, _ in parts]
+    if reduce is None and all(type(norm) is float for norm in norms):
+        return math.hypot(*norms), sum(_as_array(statistics) for _, statistics in parts)  # type: ignore[return-value]
     found = [torch.as_tensor(_as_array(statistics)) for _, statistics in parts]
     device = max((statistics.device for statistics in found), key=lambda d: d.type != "cpu")
     statistics = torch.stack([x.to(device, non_blocking=True) for x in found]).sum(0)
     if reduce is not None:
         statistics = reduce(statistics)
     norm = safe_norm(statistics[:, NORM])
-    return Measurement(norm.item() if norm.is_cpu else norm, statistics)
+    return norm.item() if norm.is_cpu else norm, statistics
 
 
 def _as_array(statistics: Statistics) -> NDArray[np.float64] | Tensor:

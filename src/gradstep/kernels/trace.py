@@ -7,9 +7,9 @@ and the loop over elements stays in float32.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any, NamedTuple, NoReturn
+from typing import Annotated, Any, NamedTuple, NoReturn
 
 import torch
 
@@ -74,6 +74,12 @@ class Value:
         raise TypeError("a rule cannot call math or NumPy functions. Use those in gs.ops.")
 
 
+# Annotates a state that is one number for the whole parameter, such as a running product.
+Scalar = Annotated[Value, "Scalar"]
+# Annotates a hyperparameter that a rule gets as it is, such as a name, a tuple or None.
+Setting = Annotated[Any, "Setting"]
+
+
 def lift(x: Value | float) -> Value:
     if isinstance(x, Value):
         return x
@@ -94,6 +100,21 @@ def apply(op: str, *operands: Value | float, literal: Any = None) -> Value:
     return Value(op, (*tests, *map(as_number, operands[conditions:])), literal)
 
 
+def ancestors(results: Iterable[Value]) -> list[Value]:
+    """All that `results` are computed from and themselves, each once and after its operands."""
+    found: dict[int, Value] = {}
+
+    def visit(value: Value) -> None:
+        if id(value) not in found:
+            for operand in value.operands:
+                visit(operand)
+            found[id(value)] = value
+
+    for result in results:
+        visit(result)
+    return list(found.values())
+
+
 class Instruction(NamedTuple):
     op: str
     operands: tuple[int, ...]  # positions of earlier instructions
@@ -105,8 +126,9 @@ class Instruction(NamedTuple):
 class Program(NamedTuple):
     """What to do with one element of each column of a table's row.
 
-    Besides arithmetic there are the leaves `constant`, `scalar` (of the row's group), `norm`,
-    `unscale`, `step` and `load` (a column, widened to `work`). `round` goes through a half type.
+    Besides arithmetic there are the leaves `constant`, `scalar` (of the row's group), `counter`
+    (of the row), `norm`, `unscale` and `load` (a column, widened to `work`). `round` goes through
+    a half type.
     """
 
     instructions: tuple[Instruction, ...]
@@ -119,22 +141,13 @@ def record(
     stores: Mapping[int, Value | float], dtypes: tuple[torch.dtype, ...], work: torch.dtype
 ) -> Program:
     """Lists what `stores` depends on, each instruction once and after its operands."""
-    positions: dict[Instruction, int] = {}
-    visited: dict[int, int] = {}
-
-    def visit(value: Value) -> int:
-        if id(value) not in visited:
-            operands = tuple(map(visit, value.operands))
-            instruction = Instruction(
-                value.op, operands, value.literal, value.per_element, value.is_condition
-            )
-            visited[id(value)] = positions.setdefault(instruction, len(positions))
-        return visited[id(value)]
-
     results = {column: as_number(value) for column, value in stores.items()}
-    changed = tuple(
-        (column, visit(value))
-        for column, value in results.items()
-        if (value.op, value.literal) != ("load", column)
-    )
+    results = {column: x for column, x in results.items() if (x.op, x.literal) != ("load", column)}
+    positions: dict[Instruction, int] = {}
+    at: dict[int, int] = {}  # by the id of a value
+    for x in ancestors(results.values()):
+        operands = tuple(at[id(operand)] for operand in x.operands)
+        instruction = Instruction(x.op, operands, x.literal, x.per_element, x.is_condition)
+        at[id(x)] = positions.setdefault(instruction, len(positions))
+    changed = tuple((column, at[id(value)]) for column, value in results.items())
     return Program(tuple(positions), changed, dtypes, work)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from gradstep.aliases import Group, Schedule
-from gradstep.kernels.element import RATE, Rule, Variant
-from gradstep.ranges import BELOW_ONE, CLIP_NORM, FINITE, FRACTION, NOT_NEGATIVE, Range
+from gradstep.kernels.element import RATE
+from gradstep.kernels.rule import Rule
+from gradstep.ranges import BELOW_ONE, CLIP_NORM, FINITE, FRACTION, NOT_NEGATIVE, POSITIVE, Range
 from gradstep.step.hyperparameters import GroupSpec, Hyperparameters
 from gradstep.step.identity import same_objects
 from gradstep.step.specs import StateSpec
@@ -24,6 +25,7 @@ _USUAL_RANGES = {
 _NO_CLIP = sys.float_info.max
 
 InitialState = Callable[[Group], dict[str, float]]
+Evaluation = Callable[[torch.Tensor, Mapping[str, torch.Tensor], Group], torch.Tensor]
 
 
 class Algorithm(NamedTuple):
@@ -34,6 +36,8 @@ class Algorithm(NamedTuple):
     defaults: Group
     ranges: Mapping[str, Range]
     initial_state: InitialState | None  # None for the optimizer's own, which would make a cycle
+    is_sparse: Callable[[Group], bool]
+    evaluation_weights: Evaluation | None
 
 
 class GroupReader:
@@ -52,14 +56,17 @@ class GroupReader:
 
     def refresh(self, own_initial_state: InitialState) -> GroupSpec:
         """Brings `values` up to date."""
-        group, (name, rule, _, _, initial_state) = self.group, self.algorithm
+        group, (name, rule, _, _, initial_state, is_sparse, _) = self.group, self.algorithm
         if group.get("rule", name) != name:
             raise ValueError(f"a group's rule cannot change, and this one has {name}'s state")
         if (read := self.fetch(group)) != self._last_read:
             self.values = list(map(self._checked, rule.scalars[1:]))
-            flags = tuple(bool(group[flag]) for flag in rule.flags)
             starts = (initial_state or own_initial_state)(group)
-            self._spec = GroupSpec(rule, flags, tuple(StateSpec(*item) for item in starts.items()))
+            state = tuple(StateSpec(*item) for item in starts.items())
+            flags = tuple((_frozen if x in rule.settings else bool)(group[x]) for x in rule.flags)
+            self._spec = GroupSpec(rule, flags, state, is_sparse(group))
+            if self._spec.is_sparse and self._spec.trace().calls:
+                raise TypeError(f"{name} calls a tensor function, so it cannot be sparse")
             self._last_read = read if _is_constant(read) else None
         return self._spec
 
@@ -124,11 +131,13 @@ class GroupReader:
 class HyperparameterReader:
     """Those of a whole optimizer. While nothing changes, they are not checked again."""
 
-    def __init__(self, own: Algorithm, replicas: int, clip_norm: Any, average: Any) -> None:
-        self.clip_norm, self.average = clip_norm, average
+    def __init__(
+        self, own: Algorithm, replicas: int, clip_norm: Any, average: Any, skip_spikes: Any
+    ) -> None:
+        self.clip_norm, self.average, self.skip_spikes = clip_norm, average, skip_spikes
         self.own, self.algorithms = own, {own.name: own}  # by name
         self.readers: list[GroupReader] = []
-        self.has_schedules = False
+        self.has_schedules = self.has_evaluation_weights = False
         self._replicas, self._groups = replicas, list[Group]()
         self._last: tuple[list[Any], Hyperparameters] | None = None
 
@@ -137,12 +146,13 @@ class HyperparameterReader:
             raise ValueError(f"a group with the rule {name!r} must come through add_param_group")
         return self.algorithms[name]
 
-    def check(self, group: Group, algorithm: Algorithm, initial_state: InitialState) -> None:
+    def check(self, group: Group, algorithm: Algorithm, initial_state: InitialState) -> GroupSpec:
         """Tries a group that is not yet ours. A fault in a user's rule shows here, too."""
         trial = GroupReader(dict(group), algorithm, self._replicas)
-        flags = trial.refresh(initial_state).flags
+        spec = trial.refresh(initial_state)
         trial.learning_rate(0)
-        Variant(algorithm.rule, flags, torch.float32, averaged=False).program(torch.float32)
+        spec.trace()
+        return spec
 
     def follow(self, groups: list[Group]) -> list[GroupReader]:
         if not same_objects(groups, self._groups):
@@ -156,13 +166,14 @@ class HyperparameterReader:
                 if id(new.group) not in known and new.group["lr"] is old.shown_rate:
                     new.schedule, new.shown_rate = old.schedule, old.shown_rate
             self.readers, self._groups, self._last = readers, list(groups), None
+            self.has_evaluation_weights = any(x.algorithm.evaluation_weights for x in readers)
         return self.readers
 
     def read(
         self, groups: list[Group], updates: int, initial_state: InitialState
     ) -> Hyperparameters:
         clip_norm, average = self.clip_norm, self.average
-        readers, seen = self.follow(groups), [clip_norm, average]
+        readers, seen = self.follow(groups), [clip_norm, average, self.skip_spikes]
         for each in readers:
             group = each.group
             seen += group["lr"], each.schedule, group.get("rule"), each.fetch(group)
@@ -176,7 +187,10 @@ class HyperparameterReader:
         rates = [each.learning_rate(updates) for each in readers]
         schedules = [each.schedule and each.scaled(each.schedule) for each in readers]
         decays = average if callable(average) else None
-        hyper = Hyperparameters(specs, average is not None, [], rates, schedules, decays)
+        spikes = self.skip_spikes
+        spikes = None if spikes is None else POSITIVE.check("skip_spikes", spikes)
+        limits = _largest_norm(groups, specs, bound), spikes
+        hyper = Hyperparameters(specs, average is not None, [], rates, schedules, decays, *limits)
         room = hyper.width - RATE - 1
         for each, rate in zip(readers, rates, strict=True):
             hyper.scalars.extend((*shared, rate, *each.values, *[0.0] * (room - len(each.values))))
@@ -198,6 +212,24 @@ class HyperparameterReader:
 
 def _scaled_rate(schedule: Schedule, scale: float, updates: int) -> float:
     return scale * NOT_NEGATIVE.check("the learning rate lr", schedule(updates))
+
+
+def _largest_norm(groups: list[Group], specs: list[GroupSpec], clip_norm: float) -> float:
+    """A gradient whose square overflows would leave its second moment, and so its weight, stuck."""
+    largest = math.sqrt(torch.finfo(torch.float32).max)
+    if clip_norm <= largest:
+        return _NO_CLIP
+    squaring = [g for g, spec in zip(groups, specs, strict=True) if spec.trace().squares_gradient]
+    if all(p.dtype is torch.float64 for group in squaring for p in group["params"]):
+        largest = math.sqrt(_NO_CLIP) if squaring else _NO_CLIP
+    return largest if clip_norm > largest else _NO_CLIP
+
+
+def _frozen(setting: Any) -> Any:
+    """As a key of the cache of kernels."""
+    setting = setting.tolist() if hasattr(setting, "tolist") else setting
+    is_sequence = isinstance(setting, Sequence) and not isinstance(setting, str)
+    return tuple(map(_frozen, setting)) if is_sequence else setting
 
 
 def _nothing(group: Group) -> tuple[()]:

@@ -4,23 +4,24 @@ backward -> [clip each example] -> accumulate -> [add noise] -> [reduce over rep
          -> pass 1: unscale, measure, check -> pass 2: clip, rule, master, cast, average -> report
 """
 
-import inspect
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, ClassVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from gradstep.aliases import Group, Loss, Losses, Schedule, Weight
 from gradstep.compat import optimizer_hooks
 from gradstep.compat.compile import untraced
 from gradstep.integrations.tensorboard import TensorBoard
 from gradstep.kernels import backends
-from gradstep.kernels.element import Rule
-from gradstep.optim import checkpoint, combinations
-from gradstep.optim.hyperparameters import Algorithm, HyperparameterReader
+from gradstep.optim import checkpoint, combinations, registry
+from gradstep.optim.average import Average
+from gradstep.optim.hyperparameters import HyperparameterReader
 from gradstep.optim.parameters import GroupedParameters
 from gradstep.optim.selection import as_groups
 from gradstep.ranges import Range
@@ -39,8 +40,6 @@ from gradstep.step.suspension import suspension
 from gradstep.step.warning import warn_at_users_line
 from gradstep.step.window import hide_all, windows_on
 
-_BUILT_IN: dict[str, type["Optimizer"]] = {}  # by name in lower case
-
 
 class Optimizer(torch.optim.Optimizer):
     """The base of every gradstep optimizer. A subclass names its `rule`, and gets all the rest.
@@ -53,6 +52,8 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: A number, a `gs.DynamicScale` or None. "auto" is dynamic for a loss whose graph
             holds fp16, and none otherwise.
         average: The decay of the Polyak average (EMA), or a function of the number of updates.
+        skip_spikes: Skips a gradient whose norm is more than this many standard deviations above
+            the mean of the last 128 finite norms, once there are 64.
         summaries: A `gs.TensorBoard`.
         privacy: A `gs.Privacy`. Then a loss is a vector, with one value for each example.
         replicas: A `gs.AllReduce`, `gs.Towers` or `gs.ParameterServer`.
@@ -63,6 +64,8 @@ class Optimizer(torch.optim.Optimizer):
 
     rule: ClassVar[Callable[..., Any]]
     ranges: ClassVar[Mapping[str, Range]] = {}
+    # `(w, state, group)` gives the weights to evaluate with, for a rule that has its own.
+    evaluation_weights: ClassVar[Any] = None
 
     def __init__(
         self,
@@ -72,6 +75,7 @@ class Optimizer(torch.optim.Optimizer):
         clip_norm: float | None = None,
         loss_scale: LossScale = "auto",
         average: float | Schedule | None = None,
+        skip_spikes: float | None = None,
         summaries: TensorBoard | None = None,
         privacy: PrivacyOption | None = None,
         replicas: ReplicasOption | None = None,
@@ -92,10 +96,13 @@ class Optimizer(torch.optim.Optimizer):
         self._parameters = GroupedParameters(backend)
         progress = Progress(LossScaler(loss_scale, is_fixed=privacy is not None), max_skips)
         self._engine = Engine(State(self._parameters, backend, strategy.sharding), progress)
-        own = Algorithm(
-            self.rule_name(), Rule.read(type(self).rule, defaults), defaults, self.ranges, None
+        own, options = (
+            registry.algorithm_of(type(self), defaults, None),
+            (clip_norm, average, skip_spikes),
         )
-        self._hyper = HyperparameterReader(own, strategy.sharding.replicas, clip_norm, average)
+        self._hyper = HyperparameterReader(own, strategy.sharding.replicas, *options)
+        self._average = Average(self._engine, strategy, self._hyper)
+        self._lock = threading.RLock()  # kernels run without the GIL, on memory that a step frees
         self._prepared: Hyperparameters | None = None  # what `minimize` has read for its step
         self._supplied: Gradients | None = None  # during `apply`
         self._warns_of_fp16 = self._is_built = False
@@ -117,12 +124,16 @@ class Optimizer(torch.optim.Optimizer):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         optimizer_hooks.write_through(cls)
-        if cls.__module__.startswith("gradstep."):
-            _BUILT_IN[cls.__name__.lower()] = cls
+        registry.register(cls)
 
     def initial_state(self, group: Group) -> dict[str, float]:
         """Which of the rule's states a group stores, and where they start. Others read as zero."""
-        return dict.fromkeys(self._hyper.own.rule.states, 0.0)
+        return dict.fromkeys(self._hyper.own.rule.arguments, 0.0)
+
+    @staticmethod
+    def is_sparse(group: Group) -> bool:
+        """Whether a group leaves alone the rows that a sparse gradient does not store."""
+        return False
 
     @classmethod
     def rule_name(cls) -> str:
@@ -136,20 +147,24 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights from what `backward` has accumulated, or else from `.grad`."""
         engine, strategy = self._engine, self._replication
-        try:
-            loss = None if closure is None else backward.evaluate(closure)
-            if (hyper := self._prepared or self._prepare()) is None:
-                return loss
-            self._parameters.statistics.at_step()
-            gradients = strategy.reduce(self._final_gradients(), hyper)
-            statistics = engine.measure(gradients, hyper)  # pass 1
-            engine.apply(gradients, statistics, hyper)  # pass 2
-            strategy.sync()
-        except BaseException as error:
-            strategy.abort(error)
-            raise
-        if self._hyper.has_schedules:
-            self._hyper.show(engine.learning_rates)
+        with self._lock:
+            try:
+                loss = None if closure is None else backward.evaluate(closure)
+                if (hyper := self._prepared or self._prepare()) is None:
+                    return loss
+                self._parameters.statistics.at_step()
+                self._average.before_step()
+                gradients = strategy.reduce(self._final_gradients(), hyper)
+                statistics = engine.measure(gradients, hyper)  # pass 1
+                engine.apply(gradients, statistics, hyper)  # pass 2
+                strategy.sync()
+                self._average.after_step(hyper)
+            except BaseException as error:
+                engine.cancel()
+                strategy.abort(error)
+                raise
+            if self._hyper.has_schedules:
+                self._hyper.show(engine.learning_rates)
         return loss
 
     def _prepare(self) -> Hyperparameters | None:
@@ -198,7 +213,8 @@ class Optimizer(torch.optim.Optimizer):
         """Answers a probe: creates every trainable parameter's state, and counts no update."""
         trainable = [parameter.requires_grad for parameter in self._parameters.tensors]
         specs = self._hyper.read_specs(self.param_groups, self.initial_state)
-        self._engine.state.prepare(specs, trainable, self.updates == 0)
+        stand_ins = [p if p.requires_grad else None for p in self._parameters.tensors]
+        self._engine.state.prepare(specs, stand_ins, trainable, self.updates == 0)
         self._engine.state.commit()
 
     # The other ways to step
@@ -217,12 +233,13 @@ class Optimizer(torch.optim.Optimizer):
         `weight` is 1 by default. With `count=False` the loss is a further term for examples that
         another call has counted. Towers take a list of losses, and may take one of weights.
         """
-        self._parameters.follow(self.param_groups)
-        try:
-            self._source.accumulate(Backward(loss, weight, count, retain_graph))
-        except ValueError:
-            self._parameters.check_still_in_model()  # the likelier cause of a loss that misses us
-            raise
+        with self._lock:
+            self._parameters.follow(self.param_groups)
+            try:
+                self._source.accumulate(Backward(loss, weight, count, retain_graph))
+            except ValueError:
+                self._parameters.check_still_in_model()  # the likelier cause
+                raise
 
     def minimize(self, loss: Loss, weight: Weight | None = None, *, lot: Any = None) -> Report:
         """`backward`, then `step`. `loss` may be a function that returns it.
@@ -230,8 +247,9 @@ class Optimizer(torch.optim.Optimizer):
         With a private `lot`, `loss(batch)` is called on its batches, and returns a loss for each
         example. If it returns a scalar, it is called on each example alone.
         """
-        self._minimize([(self, loss)], weight, lot)
-        return self._engine.report
+        with self._lock:
+            self._minimize([(self, loss)], weight, lot)
+            return self._engine.report
 
     @untraced
     def _minimize(self, players: list[Any], weight: Any, lot: Any) -> None:
@@ -280,34 +298,36 @@ class Optimizer(torch.optim.Optimizer):
         if self._privacy is not None:
             raise RuntimeError("a private optimizer has no gradients(): they have had no noise yet")
         self._parameters.follow(self.param_groups)
-        if (gradients := self._source.state_dict().accumulated) is None:
-            tensors, rivals = self._parameters.tensors, hide_all(windows_on(self._parameters))
-            gradients = Gradients(tensors, list(map(backward.grad_of, tensors)))
-            for window in rivals:
-                window.show()
-        unscale, copies = (
-            gradients.unscale(),
-            zip(self._parameters.names, gradients.copies(), strict=True),
-        )
-        return {name: copy.mul_(unscale) for name, copy in copies if copy is not None}
+        with self._lock:
+            if (gradients := self._source.state_dict().accumulated) is None:
+                tensors, rivals = self._parameters.tensors, hide_all(windows_on(self._parameters))
+                gradients = Gradients(tensors, list(map(backward.grad_of, tensors)))
+                for window in rivals:
+                    window.show()
+            unscale, copies = (
+                gradients.unscale(),
+                zip(self._parameters.names, gradients.copies(), strict=True),
+            )
+            return {name: copy.mul_(unscale) for name, copy in copies if copy is not None}
 
     @untraced
     def apply(self, gradients: Mapping[str, Tensor | None]) -> Report:
         """Steps on these true gradients, by name, in the place of the accumulated ones."""
         if self._privacy is not None:
             raise RuntimeError("a private optimizer has no apply: its gradients must pass clipping")
-        if self._prepare() is not None:
-            accumulated = self._source.state_dict().accumulated
-            given = from_caller(
-                gradients, self._parameters, accumulated, self._engine.loss_scale(False)
-            )
-            self._supplied, given.consume = given, self._source.clear
-            try:
-                self.step()
-            finally:
-                self._supplied = None
-            self._source.clear()
-        return self.report
+        with self._lock:
+            if self._prepare() is not None:
+                accumulated = self._source.state_dict().accumulated
+                given = from_caller(
+                    gradients, self._parameters, accumulated, self._engine.loss_scale(False)
+                )
+                self._supplied, given.consume = given, self._source.clear
+                try:
+                    self.step()
+                finally:
+                    self._supplied = None
+                self._source.clear()
+            return self.report
 
     @overload
     def input_grad(self, outputs: Tensor | Sequence[Tensor], inputs: Tensor) -> Tensor: ...
@@ -329,23 +349,37 @@ class Optimizer(torch.optim.Optimizer):
     @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears `.grad`, and what `backward` has accumulated."""
-        if not suspension.active:
-            self._source.clear()
-        self._parameters.statistics.at_zero_grad()
-        self._parameters.follow(self.param_groups)
-        rivals = hide_all(windows_on(self._parameters))  # other players keep theirs
-        backward.set_grads(self._parameters.tensors) if set_to_none else super().zero_grad(False)
-        for window in rivals:
-            window.show()
+        with self._lock:
+            if not suspension.active:
+                self._source.clear()
+            self._parameters.statistics.at_zero_grad()
+            self._parameters.follow(self.param_groups)
+            rivals = hide_all(windows_on(self._parameters))  # other players keep theirs
+            backward.set_grads(self._parameters.tensors) if set_to_none else super().zero_grad(
+                False
+            )
+            for window in rivals:
+                window.show()
 
     def averaged(self) -> AbstractContextManager[None]:
-        """A context in which the model holds the Polyak average. Buffers are not averaged."""
-        if self.average is None:
-            raise RuntimeError("there is no average to swap in: pass average=0.999, for example")
+        """A context in which the model holds the Polyak average (EMA) of weights and buffers."""
+        self._follow_for_average()
+        return self._average.swapped_in(self._is_idle())
+
+    def averaged_model(self, module: nn.Module) -> nn.Module:
+        """A frozen twin of `module`, in eval mode, that holds the average and follows each update.
+
+        It is the teacher, the target network, or the model to export. Its float32 weights are the
+        average itself, so take a `copy.deepcopy` to change it, or to keep it as it is.
+        """
+        self._follow_for_average()
+        return self._average.twin_of(module)
+
+    def _follow_for_average(self) -> None:
         self._synchronize()
         self._parameters.follow(self.param_groups)
-        entries = self._replication.full_state(["average"], self._is_idle())
-        return averaging.swapped(self._parameters.tensors, entries if self.updates else {})
+        self._hyper.follow(self.param_groups)
+        self._average.require()
 
     def _is_idle(self) -> bool:
         has_grad = backward.any_tensor(map(backward.grad_of, self._parameters.tensors))
@@ -357,12 +391,14 @@ class Optimizer(torch.optim.Optimizer):
     def state(self) -> Entries:
         """As in torch. On a GPU, reading it waits for the last step, which may be a skip."""
         self._synchronize()
+        self._average.settle()
         return self._engine.state.entries
 
     @state.setter
     def state(self, entries: Entries) -> None:
         self._synchronize()
-        self._engine.state.entries = entries
+        self._engine.state.entries, self._engine.state.owed_decay = entries, 1.0
+        self._average.after_change()
 
     @property
     def clip_norm(self) -> Any:
@@ -379,6 +415,14 @@ class Optimizer(torch.optim.Optimizer):
     @average.setter
     def average(self, value: float | Schedule | None) -> None:
         self._hyper.average = value
+
+    @property
+    def skip_spikes(self) -> Any:
+        return self._hyper.skip_spikes
+
+    @skip_spikes.setter
+    def skip_spikes(self, value: float | None) -> None:
+        self._hyper.skip_spikes = value
 
     @property
     def report(self) -> Report:
@@ -402,21 +446,39 @@ class Optimizer(torch.optim.Optimizer):
 
     # Groups, checkpoints and copies
 
+    def parts_of(self, group: Group) -> list[Group]:
+        """A subclass may split each group that joins, to give its parts different rules."""
+        return [group]
+
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError("a group is a dict with the key 'params'")
-        if misplaced := param_group.keys() & {"clip_norm", "loss_scale", "average"}:
+        if misplaced := param_group.keys() & {"clip_norm", "loss_scale", "average", "skip_spikes"}:
             raise ValueError(f"{min(misplaced)} belongs to the whole optimizer, not to a group")
         if self._is_built:
             combinations.require(Capability.LATE_GROUPS, self._replication.cannot)
         self._synchronize()
-        algorithm = self._algorithm_for(param_group)
+        self._average.settle()
+        count = len(self.param_groups)
+        try:
+            for part in self.parts_of(param_group):
+                self._admit(part)
+            if self._is_built:
+                self._set_up()
+        except BaseException:
+            del self.param_groups[count:]
+            raise
+
+    def _admit(self, given: Group) -> None:
+        algorithm = own = self._hyper.own
+        if given.get("rule", type(self)) is not type(self):
+            algorithm = registry.algorithm_for(given, self._hyper.algorithms, Optimizer)
         combinations.check_rules(
             [algorithm], self._replication.cannot, getattr(self._privacy, "cannot", {})
         )
-        defaults = self.defaults if algorithm is self._hyper.own else algorithm.defaults
+        defaults = self.defaults if algorithm is own else algorithm.defaults
         # torch.distributed.checkpoint restores only the keys that a live group has.
-        group: Group = defaults | param_group | {checkpoint.KEY: checkpoint.FORMAT}
+        group: Group = defaults | given | {checkpoint.KEY: checkpoint.FORMAT}
         if "rule" in group:
             group["rule"] = algorithm.name
         self._hyper.check(group, algorithm, self.initial_state)
@@ -425,40 +487,18 @@ class Optimizer(torch.optim.Optimizer):
         self.param_groups.append(group)
         self._hyper.follow(self.param_groups)[-1].adopt_schedule()
         self._parameters.follow(self.param_groups)
-        if self._is_built:
-            try:
-                self._set_up()
-            except BaseException:
-                self.param_groups.pop()
-                raise
-
-    def _algorithm_for(self, group: Group) -> Algorithm:
-        known, kind = self._hyper.algorithms, group.get("rule", type(self))
-        if isinstance(kind, str):
-            named = [each for name, each in known.items() if name.lower() == kind.lower()]
-            if named:
-                return named[0]
-            kind = class_named(kind)
-        if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
-            raise TypeError(
-                f"a group's rule is a gradstep optimizer class or its name, not {kind!r}"
-            )
-        if (name := kind.rule_name()) in known and known[name].rule.function is kind.rule:
-            return known[name]
-        if name in known:
-            raise ValueError(f"two different rules of this optimizer are both called {name}")
-        # Only its constructor knows a class's defaults, so we build one on a tensor of no use.
-        settings = {key: value for key, value in group.items() if key not in ("params", "rule")}
-        takes_defaults = "defaults" in inspect.signature(kind).parameters
-        sample = kind([torch.zeros(1, device="cpu")], *[settings] * takes_defaults)
-        rule = Rule.read(kind.rule, sample.defaults)
-        return Algorithm(name, rule, sample.defaults, kind.ranges, sample.initial_state)
 
     def _set_up(self) -> None:
         """Whenever groups have joined."""
         parameters, strategy = self._parameters, self._replication
         parameters.find_modules(self.param_groups)
         combinations.check_overlap(parameters, strategy)
+        specs = self._hyper.read_specs(self.param_groups, self.initial_state).groups
+        for tensor, name, i in zip(
+            parameters.tensors, parameters.names, parameters.groups, strict=True
+        ):
+            if tensor.requires_grad and not is_lazy(tensor):
+                specs[i].check_shape(tensor, name)
         strategy.setup(self._engine, [reader.algorithm for reader in self._hyper.readers])
         has_fp16 = any(p.dtype is torch.float16 and p.requires_grad for p in parameters.tensors)
         self._warns_of_fp16 = has_fp16 and self._engine.progress.scaler.automatic
@@ -468,31 +508,34 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Like torch's, it holds the live tensors: copy it to keep it past the next step."""
-        self._begin("save the optimizer")
-        self._parameters.statistics.remember()  # as a resumed run will
-        return optimizer_hooks.save_with_hooks(self, lambda: checkpoint.save(self._parts()))
+        with self._lock:
+            self._begin("save the optimizer")
+            self._parameters.statistics.remember()  # as a resumed run will
+            return optimizer_hooks.save_with_hooks(self, lambda: checkpoint.save(self._parts()))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads our state or that of torch's namesake. One that does not fit changes nothing."""
-        self._begin("load a state")
-        optimizer_hooks.load_with_hooks(
-            self, lambda saved: checkpoint.load(self._parts(), saved), state_dict
-        )
+        with self._lock:
+            self._begin("load a state")
+            optimizer_hooks.load_with_hooks(
+                self, lambda saved: checkpoint.load(self._parts(), saved), state_dict
+            )
 
     def _parts(self) -> checkpoint.Parts:
         self._hyper.follow(self.param_groups)
         parts = self._parameters, self._hyper, self._engine, self._source, self._replication
-        return checkpoint.Parts(*parts, self.initial_state, self._is_idle())
+        return checkpoint.Parts(*parts, self.initial_state, self._average, self._is_idle())
 
     def __getstate__(self) -> dict[str, Any]:
         self._synchronize()
         averaging.refuse_while_swapped(self._parameters, "copy the optimizer")
-        return optimizer_hooks.without_attachments(vars(self))
+        return optimizer_hooks.without_attachments(vars(self)) | {"_lock": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """Users also call it to reset the state."""
         super().__setstate__({key: value for key, value in attributes.items() if key != "state"})
         del self.defaults["differentiable"]  # which torch adds
+        self._lock = self._lock or threading.RLock()
         if "state" in attributes:
             self.state = attributes["state"]
         combinations.register(self._replication)
@@ -506,15 +549,17 @@ def minimize(
         raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
     if losses:
         players = list(losses.items())
-        players[0][0]._minimize(players, weight, lot)  # noqa: SLF001 (this module's)
+        with ExitStack() as stack:
+            for player in sorted(losses, key=id):
+                stack.enter_context(player._lock)  # noqa: SLF001 (this module's)
+            players[0][0]._minimize(players, weight, lot)  # noqa: SLF001
     return {optimizer: optimizer.report for optimizer in losses}
 
 
-def class_named(name: str) -> type[Optimizer]:
-    if (kind := _BUILT_IN.get(str(name).lower())) is None:
-        names = ", ".join(kind.__name__ for kind in _BUILT_IN.values())
-        raise ValueError(f"there is no optimizer called {name!r}. The names are {names}.")
-    return kind
+def optimizer(name: str, params: Any, *args: Any, **kwargs: Any) -> Optimizer:
+    """Builds the optimizer that is called `name`, in any letter case."""
+    built: Optimizer = registry.class_named(name)(params, *args, **kwargs)
+    return built
 
 
 def _check_options(

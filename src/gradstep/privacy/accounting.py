@@ -49,7 +49,8 @@ def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float) -> float:
     events = [dp.SelfComposedDpEvent(_event(dp, release), count) for release, count in releases]
     event = dp.ComposedDpEvent(events)
     renyi = float(dp.rdp.RdpAccountant(_ORDERS).compose(event).get_epsilon(delta))
-    if renyi > 1e6:
+    # The tighter accountant would take hours over so many releases.
+    if renyi > 1e6 or any(count > 10**6 for _, count in releases):
         return renyi
     # A grid that widens with epsilon keeps the time bounded. Rounding is always against us.
     grid = _GRID * 2 ** math.floor(math.log2(max(renyi / 8, 1)))

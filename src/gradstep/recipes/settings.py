@@ -17,7 +17,6 @@ from gradstep.recipes.options import LossScale, between, not_negative, option, p
 Precision = Literal["fp16", "bf16", "fp32"]
 
 DEFAULT_EPSILON = 3.0
-_MOST_LOTS = 10**6  # accounting for many more would not end in reasonable time
 _NOISE = "the noise's deviation, in units of the clip"
 
 
@@ -171,8 +170,6 @@ class PrivateSettings(Settings):
     lr: float | None = None
 
     def __post_init__(self) -> None:
-        if self.steps is not None and self.steps > _MOST_LOTS:
-            raise ValueError(f"argument --steps: a private run takes at most {_MOST_LOTS:,}")
         if self.seed is not None and self.seed < 2**64:
             raise ValueError(
                 "a private run's --seed must be at least 2^64, because whoever guesses it can "
@@ -232,7 +229,7 @@ class Request:
 class EpsilonSettings:
     """What `gradstep epsilon` converts."""
 
-    steps: int = option(MISSING, between(1, _MOST_LOTS), "lots drawn")
+    steps: int = option(MISSING, options.count, "lots drawn")
     noise: float | None = option(None, positive, _NOISE, one_of="dp")
     epsilon: float | None = option(None, positive, "the budget to find the noise for", one_of="dp")
     examples: int | None = option(None, between(1, 10**15), "in the data set")

@@ -1,9 +1,11 @@
-"""Adam and Adamax (Kingma and Ba 2015), AMSGrad (Reddi et al. 2018), AdamW (Loshchilov 2019)."""
+"""Adam and Adamax (Kingma and Ba 2015), AMSGrad (Reddi et al. 2018), AdamW (Loshchilov 2019),
+NAdam (Dozat 2016) and RAdam (Liu et al. 2020).
+"""
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Value
-from gradstep.rules.common import descent
+from gradstep.ops import Scalar, Value
+from gradstep.rules.common import decayed, descent
 
 
 def adam(
@@ -11,10 +13,7 @@ def adam(
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_decay: Value,
     amsgrad: bool, maximize: bool, decoupled_weight_decay: bool, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
-    if decoupled_weight_decay:
-        w, g = (1 - lr * weight_decay) * w, -g if maximize else g
-    else:
-        g = descent(g, w, weight_decay, maximize)
+    w, g = decayed(w, g, lr, weight_decay, decoupled_weight_decay, maximize)
     exp_avg = beta1 * exp_avg + (1 - beta1) * g
     exp_avg_sq = v = beta2 * exp_avg_sq + (1 - beta2) * g * g
     if amsgrad:
@@ -33,6 +32,38 @@ def adamax(
     exp_avg = beta1 * exp_avg + (1 - beta1) * g
     exp_inf = ops.maximum(beta2 * exp_inf, abs(g) + eps)  # eps is torch's addition to the paper
     return w - lr / (1 - beta1**step) * exp_avg / exp_inf, exp_avg, exp_inf
+
+
+def nadam(
+    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, mu_product: Scalar, *,
+    lr: Value, beta1: Value, beta2: Value, eps: Value, weight_decay: Value, momentum_decay: Value,
+    maximize: bool, decoupled_weight_decay: bool, step: Value,
+) -> tuple[Value, ...]:  # fmt: skip
+    w, g = decayed(w, g, lr, weight_decay, decoupled_weight_decay, maximize)
+    mu, mu_next = (beta1 * (1 - 0.5 * 0.96 ** (t * momentum_decay)) for t in (step, step + 1))
+    mu_product = mu_product * mu
+    exp_avg = beta1 * exp_avg + (1 - beta1) * g
+    exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g * g
+    ahead = (1 - mu) / (1 - mu_product) * g + mu_next / (1 - mu_product * mu_next) * exp_avg
+    deviation = ops.sqrt(exp_avg_sq) * (1 - beta2**step) ** -0.5
+    return w - lr * ahead / (deviation + eps), exp_avg, exp_avg_sq, mu_product
+
+
+def radam(
+    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, *,
+    lr: Value, beta1: Value, beta2: Value, eps: Value, weight_decay: Value,
+    maximize: bool, decoupled_weight_decay: bool, step: Value,
+) -> tuple[Value, ...]:  # fmt: skip
+    w, g = decayed(w, g, lr, weight_decay, decoupled_weight_decay, maximize)
+    exp_avg = beta1 * exp_avg + (1 - beta1) * g
+    exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g * g
+    rho_inf = 2 / (1 - beta2) - 1
+    rho = rho_inf - 2 * step * beta2**step / (1 - beta2**step)
+    rectifier = ops.sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho))
+    adaptive = rectifier * ops.sqrt(1 - beta2**step) / (ops.sqrt(exp_avg_sq) + eps)
+    # The paper's threshold is 4. Its authors' code, and torch, take 5.
+    w = w - lr / (1 - beta1**step) * exp_avg * ops.where(rho > 5, adaptive, 1)
+    return w, exp_avg, exp_avg_sq
 
 
 def initial_state(group: Group) -> dict[str, float]:

@@ -13,13 +13,25 @@ from gradstep.ops import Value
 
 def tf_adam(
     w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, *,
-    lr: Value, beta1: Value, beta2: Value, eps: Value, weight_multiplier: Value, step: Value,
+    lr: Value, beta1: Value, beta2: Value, eps: Value, weight_multiplier: Value | float,
+    step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
     exp_avg = beta1 * exp_avg + (1 - beta1) * g
     exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g * g
     rate = _corrected(lr, beta1, beta2, step)
     w = weight_multiplier * w - rate * exp_avg / (ops.sqrt(exp_avg_sq) + eps)
     return w, exp_avg, exp_avg_sq
+
+
+def sparse_adam(
+    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, *,
+    lr: Value, beta1: Value, beta2: Value, eps: Value, maximize: bool, step: Value,
+) -> tuple[Value, ...]:  # fmt: skip
+    """torch's SparseAdam, if only the stored rows of a gradient get here."""
+    return tf_adam(
+        w, -g if maximize else g, exp_avg, exp_avg_sq,
+        lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_multiplier=1, step=step,
+    )  # fmt: skip
 
 
 def glow_adam2(

@@ -1,44 +1,98 @@
-"""Puts the Polyak average in the place of the weights for a while."""
+"""Puts the Polyak average in the place of a model's tensors for a while."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from operator import call, setitem
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from gradstep.compat import dtensor
+from gradstep.compat.internals import (
+    buffers_of,
+    increment_versions,
+    is_wrapper_subclass,
+    unsaved_buffers_of,
+)
 from gradstep.step.parameters import Parameters
-from gradstep.step.state import Entries
 
 # The parameters of each `averaged()` that is open, whichever optimizer opened it.
-open_swaps: dict[object, set[int]] = {}
+open_swaps: dict[object, frozenset[int]] = {}
 
 
 @contextmanager
-def swapped(parameters: Sequence[Tensor], entries: Entries) -> Iterator[None]:
-    token, averaged, averages = object(), [], []
-    for parameter in parameters:
-        if (average := entries.get(parameter, {}).get("average")) is not None:
-            if (largest := torch.finfo(parameter.dtype).max) < torch.finfo(average.dtype).max:
-                average = average.clamp(-largest, largest)
-            averaged.append(parameter)
-            averages.append(average)
-    with torch.no_grad():
-        live = list(map(Tensor.clone, averaged))
-    open_swaps[token] = set(map(id, parameters))
+def swapped(
+    parameters: Parameters, values: Mapping[Tensor, Tensor], on_leaving: Callable[[], None]
+) -> Iterator[None]:
+    """Inside, each tensor in `values` has the memory of its value.
+
+    So nothing is copied, and one call, which Ctrl-C cannot part, puts everything back. FSDP keeps
+    views of its shards, so those are written instead.
+    """
+    token, shards = object(), list(filter(dtensor.is_sharded, values))
+    plain = [x for x in dict.fromkeys([*parameters.tensors, *values]) if _can_be_rebound(x)]
+    live_shards = [dtensor.local(shard).data.clone() for shard in shards]
+    announce: list[Callable[[], Any]] = [
+        partial(increment_versions, list(values)),
+        torch.clear_autocast_cache,
+    ]
+    undo: Iterator[Callable[[], Any]] = iter(
+        [
+            *(partial(setattr, tensor, "data", tensor.data) for tensor in plain),
+            *_reassignments(parameters.layers),
+            *map(partial, (dtensor.local(shard).data.copy_ for shard in shards), live_shards),
+            *announce,
+            partial(open_swaps.pop, token, None),
+            partial(dtensor.drop_gathered, shards),
+        ]
+    )
     try:
-        _write(averaged, averages)
-        yield
+        try:
+            open_swaps[token] = parameters.ids
+            for tensor, value in values.items():
+                if dtensor.is_sharded(tensor):
+                    dtensor.local(tensor).data.copy_(dtensor.local(value))
+                else:
+                    tensor.data = value
+            list(map(call, announce))
+            dtensor.drop_gathered(shards)
+            yield
+            on_leaving()
+        finally:
+            list(map(call, undo))
     finally:
-        _write(averaged, live)
-        del open_swaps[token]
+        list(map(call, undo))  # in case Ctrl-C came just before the first
 
 
-@torch.no_grad()
-def _write(parameters: list[Tensor], values: list[Tensor]) -> None:
-    dtensor.copy_all(parameters, values)
-    dtensor.drop_gathered(parameters)
-    torch.clear_autocast_cache()
+def as_dtype_of(tensor: Tensor, average: Tensor) -> Tensor:
+    """The average itself if it has the tensor's dtype and device."""
+    cast = average.to(tensor.device, tensor.dtype)
+    if cast.dtype is torch.float16 and cast is not average:  # a master may be beyond its range
+        largest = torch.finfo(torch.float16).max
+        cast = torch.where(average.isinf().to(cast.device), cast, cast.clamp(-largest, largest))
+    return cast
+
+
+def _can_be_rebound(tensor: Tensor) -> bool:
+    return not (is_lazy(tensor) or dtensor.is_sharded(tensor) or is_wrapper_subclass(tensor))
+
+
+def _reassignments(layers: Sequence[nn.Module]) -> Iterator[Callable[[], None]]:
+    """A module may put another tensor in the place of a buffer, as `to` does."""
+    for layer in layers:
+        for name, buffer in saved_buffers(layer):
+            yield partial(setitem, buffers_of(layer), name, buffer)
+
+
+def saved_buffers(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those of the layer's own `state_dict`. The others are caches, which it looks after."""
+    for name, buffer in buffers_of(layer).items():
+        is_plain = buffer is not None and _can_be_rebound(buffer) and not buffer.is_meta
+        if is_plain and buffer.layout is torch.strided and name not in unsaved_buffers_of(layer):
+            yield name, buffer
 
 
 def is_swapped(parameters: Parameters) -> bool:

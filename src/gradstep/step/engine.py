@@ -1,9 +1,10 @@
 """The two passes from a final gradient to new weights, and everything that they change."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress, repeat
 from operator import is_not
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +20,14 @@ from gradstep.step.state import Entries, State
 Observer = Callable[[Report, Sequence[float], Gradients | None], None]
 
 
+class _Pending(NamedTuple):
+    """A step whose outcome has yet to be recorded."""
+
+    earlier_rates: Sequence[float]
+    was_scaled: bool
+    decay: float
+
+
 class Engine:
     """Owns the state, the counts and the loss scale. A parameter server's shard runs one too.
 
@@ -31,61 +40,68 @@ class Engine:
         self.report = Report((0, 0))
         self.learning_rates: Sequence[float] = ()  # of the last update
         self.observer: Observer | None = None
-        self.pending: tuple[Sequence[float], bool] | None = None  # earlier rates; whether scaled
+        self.pending: _Pending | None = None
 
     def measure(self, gradients: Gradients | None, hyper: Hyperparameters) -> Measurement | None:
         """Pass 1: the norms of the gradients, which also show whether they are finite."""
         if gradients is None:
             return None
         state, present = self.state, list(map(is_not, gradients.tensors, repeat(None)))
+        if not hyper.averaged:
+            state.settle_average()
         unscale = gradients.unscale()
-        try:
-            table = state.prepare(hyper, present, first=self.progress.updates == 0)
-            table.set_scalars(hyper.scalars, unscale)
-            state.bind(table, gradients, present)
-            self._measured = table, present, unscale
-            return table.measure()
-        except BaseException:
-            state.roll_back()
-            raise
+        layout = state.prepare(hyper, gradients.tensors, present, self.progress.updates == 0)
+        limit = self.progress.limit(hyper, unscale)
+        layout.table.set_scalars(hyper.scalars, state.owed_decay, unscale, limit)
+        layout.bind(gradients, present)
+        layout.counters.advance()
+        self._measured = layout, present, unscale
+        return layout.table.measure()
 
     def apply(
         self, gradients: Gradients | None, measurement: Measurement | None, hyper: Hyperparameters
     ) -> None:
-        """Pass 2: clip, rule, master, cast and average. A skipped step writes nothing."""
+        """Pass 2: average, clip, rule, master and cast. A skipped step writes nothing."""
         counts = self.progress.updates, self.progress.skips
         if gradients is None or measurement is None:
             self.report = Report(counts)
             return
-        table, present, unscale = self._measured
+        layout, present, unscale = self._measured
         del self._measured
-        # From here the step counts, so that an interrupt cannot make its gradient apply twice.
-        gradients.consume()
-        rows = self.parameters.names, self.state.sizes, present
-        self.report = Report(counts, gradients.loss_scale or 1.0, measurement, unscale, rows)
-        self.pending = self.learning_rates, gradients.loss_scale is not None
-        self.learning_rates = hyper.learning_rates
+        gradients.consume()  # now, so that an interrupt cannot make it apply twice
+        rows = self.parameters.names, layout.sizes, present
+        report = Report(counts, gradients.loss_scale or 1.0, measurement, unscale, rows)
+        pending = _Pending(self.learning_rates, gradients.loss_scale is not None, hyper.decay)
         # Kernels write behind autograd's back, so graphs and casts of the old weights must go.
         increment_versions(compress(self.parameters.tensors, present))
         torch.clear_autocast_cache()
-        table.update(measurement)
+        # The step counts from the moment that it begins to write.
+        begun = {"report": report, "pending": pending, "learning_rates": hyper.learning_rates}
+        layout.table.update(measurement.norm, partial(vars(self).update, begun))
         if self.observer is not None:
-            self.observer(self.report, hyper.learning_rates, gradients)
+            self.observer(report, hyper.learning_rates, gradients)
         if measurement.ready:
             self.synchronize()
 
-    def synchronize(self) -> None:
+    def cancel(self) -> None:
+        """After an error or an interrupt in a step. One that had begun to write stands."""
         if self.pending is None:
+            self.state.roll_back()
+
+    def synchronize(self) -> None:
+        """If it is interrupted, the next call does the rest."""
+        if (pending := self.pending) is None:
             return
-        applied = self.report.applied
-        (earlier_rates, was_scaled), self.pending = self.pending, None
-        self.progress.record(applied, was_scaled)
-        if applied:
+        report = self.report
+        if applied := self.progress.record(report, pending.was_scaled):
             self.state.commit()
+            self.state.owed_decay = pending.decay
         else:
             self.state.roll_back()
-            self.learning_rates = earlier_rates
-            self.progress.check(self.report)
+            self.learning_rates = pending.earlier_rates
+        self.pending = None
+        if not applied:
+            self.progress.check(report)
 
     def loss_scale(self, holds_fp16: bool) -> float | None:
         """For a loss whose graph holds fp16 or does not. None means that it needs no scale."""

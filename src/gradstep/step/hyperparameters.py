@@ -1,20 +1,48 @@
 """The numbers that one step runs with."""
 
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from gradstep.aliases import Schedule
-from gradstep.kernels.element import DECAY, RATE, Rule
+from gradstep.kernels.element import DECAY, RATE, Trace, Variant, trace_of
+from gradstep.kernels.rule import Rule
 from gradstep.ranges import FRACTION, NOT_NEGATIVE
-from gradstep.step.specs import StateSpec
+from gradstep.step.specs import AVERAGE, MASTER, ShapedSpec, StateSpec
 
 
 class GroupSpec(NamedTuple):
     """What is fixed in the kernels and the state of one parameter group."""
 
     rule: Rule
-    flags: tuple[bool, ...]
+    flags: tuple[Any, ...]
     state: tuple[StateSpec, ...]  # what is stored of the rule's state. The rest reads as zero.
+    is_sparse: bool = False  # whether it leaves alone what a sparse gradient does not store
+
+    def trace(self) -> Trace:
+        return trace_of(Variant(self.rule, self.flags, torch.float32, averaged=False))
+
+    def columns(self) -> dict[str, StateSpec]:
+        """The tensors that a kernel may walk beside a weight, in the order of its columns."""
+        return {spec.name: spec for spec in (MASTER, AVERAGE, *map(StateSpec, self.rule.states))}
+
+    def shaped(self, parameter: Tensor) -> dict[str, ShapedSpec]:
+        """What the rule's tensor functions keep for a parameter."""
+        states = filter(None, (call.callee.state for call in self.trace().calls))
+        shapes = (item for state in states for item in state(tuple(parameter.shape)).items())
+        return {name: ShapedSpec(name, shape=tuple(shape)) for name, shape in shapes}
+
+    def check_shape(self, parameter: Tensor, name: str) -> None:
+        least = max((call.callee.ndim for call in self.trace().calls), default=0)
+        if parameter.ndim < least:
+            raise ValueError(
+                f"{name} has shape {tuple(parameter.shape)}, and {self.rule.function.__name__} "
+                f'needs at least {least} dimensions. Put it in a group with another "rule", as '
+                "gs.MuonAdamW does."
+            )
 
 
 class Hyperparameters(NamedTuple):
@@ -24,10 +52,17 @@ class Hyperparameters(NamedTuple):
     learning_rates: list[float]
     schedules: Sequence[Schedule | None] = ()  # of the learning rates
     decay_schedule: Schedule | None = None
+    largest_norm: float = sys.float_info.max  # of a gradient that the rules can take
+    skip_spikes: float | None = None
 
     @property
     def width(self) -> int:
         return RATE + max(len(group.rule.scalars) for group in self.groups)
+
+    @property
+    def decay(self) -> float:
+        """Of the average. It is 1, which moves nothing, without one."""
+        return self.scalars[DECAY] if self.averaged else 1.0
 
     def at(self, updates: int) -> "Hyperparameters":
         """The same, with the schedules' values at another count of updates."""

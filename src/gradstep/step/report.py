@@ -43,7 +43,12 @@ class Report:
     @property
     def applied(self) -> bool:
         """False if the step was skipped, or found no gradient."""
-        return self._measurement is not None and math.isfinite(self._measurement.read_norm())
+        return self._measurement is not None and self._measurement.is_accepted()
+
+    @property
+    def spike(self) -> bool:
+        """Whether the step was skipped because its gradient, though finite, was too large."""
+        return self._measurement is not None and not self.applied and math.isfinite(self.grad_norm)
 
     @property
     def stale(self) -> bool:
@@ -61,8 +66,13 @@ class Report:
         return self._counts[0] + 1
 
     @property
+    def number(self) -> int:
+        """The updates and skips so far, if this step had a gradient. It never waits for a GPU."""
+        return self._counts[0] + self._counts[1] + 1
+
+    @property
     def skips(self) -> int:
-        """The number of steps so far that were skipped because a gradient was not finite."""
+        """The number of steps so far that were skipped, for a gradient not finite or a spike."""
         return self._counts[1] + (self._measurement is not None and not self.applied)
 
     @property
@@ -92,5 +102,6 @@ class Report:
         return self._tensors
 
     def __repr__(self) -> str:
-        names = "applied", "updates", "skips", "grad_norm", "loss_scale", *["stale"] * self._stale
+        names: tuple[str, ...] = "applied", "updates", "skips", "grad_norm", "loss_scale"
+        names += (*["stale"] * self._stale, *["spike"] * self.spike)
         return f"Report({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"

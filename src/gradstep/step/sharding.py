@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradstep.compat import dtensor
+from gradstep.kernels.batches import Team
 from gradstep.kernels.measurement import join_shards
 
 Joiner = Callable[[Tensor], Tensor]
@@ -19,6 +20,7 @@ class Sharding:
     """All of it, or of a DTensor its local shard. `gs.AllReduce(shard=True)` has a subclass."""
 
     is_sharded = False  # whether `local` gives parts
+    team: Team | None = None  # the ranks that hold the same tensors, to share costly work with
 
     def __init__(self, replicas: int = 1) -> None:
         self.replicas = replicas  # whose gradients make one update

@@ -27,7 +27,13 @@ class StateSpec:
 
     def allocate(self, weight: Tensor, master: Tensor | None) -> Tensor:
         """`master` is the weight's master in any optimizer, if it has one."""
-        return new_like(weight).fill_(self.start)
+        return self.empty(weight).fill_(self.start)
+
+    def empty(self, weight: Tensor) -> Tensor:
+        return new_like(weight)
+
+    def whole_shape(self, parameter: Tensor) -> tuple[int, ...]:
+        return tuple(parameter.shape)
 
     def fits(self, tensor: Any, weight: Tensor) -> bool:
         """Whether the kernels can walk it beside its weight."""
@@ -44,21 +50,21 @@ class StateSpec:
         """A copy for a parameter that has moved to another device, dtype or memory format."""
         if not isinstance(tensor, Tensor) or checks.lost_storage(dtensor.local(tensor)):
             raise RuntimeError(f"the {self.name} of {name} is no longer a tensor with storage")
-        if tensor.shape != weight.shape:
+        if tensor.shape != (copy := self.empty(weight)).shape:
             raise RuntimeError(
                 f"{name} has shape {tuple(weight.shape)}, but its {self.name} has shape "
                 f"{tuple(tensor.shape)}. After a change of shape, build a new optimizer or "
                 "delete the parameter's entry in opt.state."
             )
-        return new_like(weight).copy_(tensor)
+        return copy.copy_(tensor)
 
     def check_saved(self, value: Any, parameter: Tensor, name: str, may_be_half: bool) -> Tensor:
         """A checkpoint's tensor for the whole parameter, made dense."""
         label = f"the saved {self.name} of {name}"
         if not isinstance(value, Tensor) or not value.is_floating_point():
             raise ValueError(f"{label} is damaged: it is no floating-point tensor")
-        if value.shape != parameter.shape:
-            raise ValueError(f"{label} has shape {(*value.shape,)}, not {(*parameter.shape,)}")
+        if value.shape != (shape := self.whole_shape(parameter)):
+            raise ValueError(f"{label} has shape {(*value.shape,)}, not {shape}")
         if value.dtype in HALF and not may_be_half:
             raise ValueError(f"{label} was cast to the dtype {value.dtype}, and lost its digits")
         local = dtensor.local(value := value.to_dense())
@@ -68,13 +74,30 @@ class StateSpec:
         return value  # type: ignore[no-any-return]
 
 
+@dataclass(frozen=True)
+class ShapedSpec(StateSpec):
+    """What a tensor function keeps. It is never cut: a process holds all of it, or none."""
+
+    shape: tuple[int, ...] = ()
+
+    def fits(self, tensor: Any, weight: Tensor) -> bool:
+        wanted = self._shape_for(weight), working_dtype(weight.dtype), weight.device
+        return type(tensor) is Tensor and (tensor.shape, tensor.dtype, tensor.device) == wanted
+
+    def whole_shape(self, parameter: Tensor) -> tuple[int, ...]:
+        return self.shape
+
+    def empty(self, weight: Tensor) -> Tensor:
+        dtype = working_dtype(weight.dtype)
+        return torch.empty(self._shape_for(weight), dtype=dtype, device=weight.device)
+
+    def _shape_for(self, weight: Tensor) -> tuple[int, ...]:
+        return self.shape if weight.numel() else (0,)
+
+
 class _Average(StateSpec):
     def allocate(self, weight: Tensor, master: Tensor | None) -> Tensor:
-        """As in the kernels, a master counts where it still rounds to its weight."""
-        copy = new_like(weight).copy_(weight)
-        if master is not None and self.fits(master, weight):
-            copy.copy_(torch.where(master.to(weight.dtype) == weight, master, copy))
-        return copy
+        return precise_copy(weight, master)
 
 
 class _Master(StateSpec):
@@ -90,6 +113,10 @@ MASTER, AVERAGE = _Master("master"), _Average("average")
 GRADIENT = StateSpec("gradient")  # in a checkpoint from between backward and step
 
 
-def specs_by_name(rule_states: tuple[str, ...]) -> dict[str, StateSpec]:
-    """All that a parameter may have under a rule, in the order of the kernels' columns."""
-    return {spec.name: spec for spec in (MASTER, AVERAGE, *map(StateSpec, rule_states))}
+def precise_copy(weight: Tensor, master: Tensor | None) -> Tensor:
+    """In float32 or wider. As in the kernels, a master counts where it rounds to its weight."""
+    copy = new_like(weight).copy_(weight)
+    if master is not None and master.shape == weight.shape:
+        master = master.to(copy)
+        copy.copy_(torch.where(master.to(weight.dtype) == weight, master, copy))
+    return copy

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from typing import Any, Protocol, runtime_checkable
 
-from gradstep.kernels.element import Rule
+from gradstep.kernels.rule import Rule
 from gradstep.step.accumulator import Accumulator
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients

@@ -28,7 +28,6 @@ from gradstep.step.gradients import Gradients
 from gradstep.step.hyperparameters import Hyperparameters
 from gradstep.step.sharding import Sharding
 from gradstep.step.source import GradientSource, Place
-from gradstep.step.specs import specs_by_name
 from gradstep.step.state import Entries
 from gradstep.step.strategy import Capability, NamedRule, Strategy
 
@@ -247,7 +246,8 @@ class _Rank(Strategy):
             return entries
         with telling(self._ranks):
             self._follow_parameters()
-        keys = keys or specs_by_name(tuple(x for each in self.rules for x in each.rule.states))
+        states = (name for each in self.rules for name in each.rule.states)
+        keys = keys or ["master", "average", *dict.fromkeys(states)]
         held = {p: entries[p] for p in self.engine.parameters.tensors if p in entries}
         header, tensors = self._header(f"gather {list(keys)}"), self.engine.parameters.tensors
         stored = [held.get(p, {}).get(key) is not None for p in tensors for key in keys]

@@ -202,13 +202,15 @@ class Chief:
             found = self._on_servers(seat, "measure", number, terms, hyper, progress.updates)
             statistics, present = (np.sum(part, axis=0) for part in zip(*found, strict=True))
             norm = math.hypot(*statistics[:, NORM]) if examples else math.nan
+            unscale = pushes[0].unit / (examples or 1)
+            measurement = Measurement(norm, statistics, progress.limit(hyper, unscale))
+            norm = norm if measurement.is_accepted() else math.nan
             weights = _joined(self._on_servers(seat, "update", number, norm))
         seat.weights, report = weights, Report(counts)
         if examples:
             rows = seat.player.names, seat.player.sizes, present.astype(bool).tolist()
-            unscale = pushes[0].unit / examples
-            report = Report(counts, loss_scale or 1.0, Measurement(norm, statistics), unscale, rows)
-            progress.record(report.applied, bool(loss_scale))
+            report = Report(counts, loss_scale or 1.0, measurement, unscale, rows)
+            progress.record(report, bool(loss_scale))
         if report.applied:
             self._quorum.versions[number] += 1
             seat.rates = hyper.learning_rates

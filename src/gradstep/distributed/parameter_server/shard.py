@@ -1,5 +1,6 @@
 """One server's tensors, and the two passes over them."""
 
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -107,6 +108,7 @@ class Shard:
 
     def read_state(self, number: int, keys: Collection[str] | None) -> list[Ref]:
         part = self._players[number]
+        part.engine.state.settle_average()
         entries = {
             row: part.engine.state.entries.get(weight, {}) for row, weight in part.weights.items()
         }
@@ -150,6 +152,8 @@ class _Part:
         present = [gradient is not None for gradient in total.tensors]
         self.changed.update(w for w, here in zip(total.parameters, present, strict=True) if here)
         total.examples = total.examples or 1  # with none, the chief calls the update off
+        # The chief alone decides on a skip.
+        hyper = hyper._replace(largest_norm=sys.float_info.max, skip_spikes=None)
         self.engine.progress.updates, self._step = updates, (total, hyper)
         measurement = self.engine.measure(total, hyper)
         assert measurement is not None
@@ -161,4 +165,4 @@ class _Part:
     def update(self, norm: float) -> None:
         total, hyper = self._step
         del self._step
-        self.engine.apply(total, Measurement(norm, np.empty(0)), hyper)
+        self.engine.apply(total, Measurement(norm, np.empty(0), sys.float_info.max), hyper)

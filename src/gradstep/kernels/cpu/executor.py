@@ -4,10 +4,7 @@ Numba's `prange` would start a second pool, whose idle threads spin against torc
 """
 
 import ctypes
-import math
-import operator
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +17,7 @@ from torch import Tensor
 from gradstep.compat.internals import DATA_PTR
 from gradstep.kernels.cpu import loops as kernels
 from gradstep.kernels.element import Variant
-from gradstep.kernels.executor import AddressReader, Executor, Inputs, Row
+from gradstep.kernels.executor import AddressReader, Executor, Inputs, Launch, Row
 
 CHUNK_SIZE = 16_384  # elements
 CHUNK_OVERHEAD = 256  # what starting a chunk costs, in elements
@@ -34,12 +31,12 @@ parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).
 
 _HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
 
-Launch = Callable[[], int]
-
 
 class NumbaExecutor(Executor):
-    def __init__(self, rows: dict[int, Row], inputs: Inputs) -> None:
-        super().__init__(rows, inputs)
+    is_atomic = True
+
+    def __init__(self, rows: dict[int, Row], inputs: Inputs, is_stage: bool = False) -> None:
+        super().__init__(rows, inputs, is_stage)
         # Kernels hold the addresses of all these arrays, so they live as long as the executor.
         self._addresses = self.addresses()
         self._statistics = np.zeros((len(inputs.steps), 3))
@@ -74,22 +71,21 @@ class NumbaExecutor(Executor):
         return read
 
     def measure(self) -> tuple[float, bytes]:
-        key = self.inputs.widened, self.inputs.some_idle
-        if key not in self._launches:
-            self._launches[key] = self._compile()
-        measures, self._updates = self._launches[key]
-        for launch in measures:
+        for launch in self._compiled()[0]:
             launch()
         return self._total(), self._statistics.tobytes()
 
-    def update(self, norm: float | Tensor) -> None:
+    def launches(self, norm: float | Tensor) -> list[Launch]:
         self._norm.value = norm = float(norm)
-        if math.isfinite(norm):
-            # No bytecode runs between the launches, so Ctrl-C cannot part them.
-            list(map(operator.call, self._updates))
+        return self._compiled()[1] if norm <= self.inputs.limit[0] else []
+
+    def _compiled(self) -> tuple[list[Launch], list[Launch]]:
+        key = self.inputs.widened, self.inputs.some_idle
+        if key not in self._launches:
+            self._launches[key] = self._compile()
+        return self._launches[key]
 
     def _compile(self) -> tuple[list[Launch], list[Launch]]:
-        """Both passes, so that whatever can fail does so before anything is written."""
         measures = [
             self._launch(kernels.measure_kernel(self.inputs.gradient_dtype(variant.dtype)), variant)
             for variant in self._jobs
@@ -120,6 +116,7 @@ class NumbaExecutor(Executor):
         chunks["stop"] = np.minimum(chunks["start"] + CHUNK_SIZE, sizes[owner])
         chunks["addresses"] = _address_of_rows(self._addresses, chunks["row"])
         chunks["scalars"] = _address_of_rows(self.inputs.scalars, groups[owner])
+        chunks["counters"] = _address_of_rows(self.inputs.counters, chunks["row"])
         chunks["position"] = _cost(chunks).cumsum() - _cost(chunks)
         return chunks
 
@@ -128,7 +125,6 @@ class NumbaExecutor(Executor):
         job["chunks"], job["chunk_count"] = chunks.ctypes.data, len(chunks)
         job["rows"] = len(self.inputs.steps)
         job["gradients"] = self.inputs.gradient_addresses.ctypes.data
-        job["steps"] = self.inputs.steps.ctypes.data
         job["statistics"] = self._statistics.ctypes.data
         job["norm"] = ctypes.addressof(self._norm)
         job["unscale"] = self.inputs.unscale.ctypes.data

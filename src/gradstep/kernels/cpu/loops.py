@@ -24,13 +24,15 @@ from gradstep.kernels.trace import Program
 
 # A piece of one tensor, and what pass 1 found in it. Threads divide the chunks by `position`.
 CHUNK = np.dtype(
-    [(name, np.int64) for name in ("position", "row", "start", "stop", "addresses", "scalars")]
+    [(name, np.int64) for name in ("position", "row", "start", "stop")]
+    + [(name, np.int64) for name in ("addresses", "scalars", "counters")]
     + [(name, np.float64) for name in ("norm", "sum_abs", "max_abs")]
 )
 # What a kernel is handed: the addresses and lengths of the arrays that it works on.
 JOB = np.dtype(
-    [(name, np.int64) for name in ("chunks", "chunk_count", "rows", "gradients", "steps")]
+    [(name, np.int64) for name in ("chunks", "chunk_count", "rows", "gradients")]
     + [(name, np.int64) for name in ("statistics", "norm", "unscale")]
+    + [(name, np.int64) for name in ("indices", "width")]  # of a sparse gradient's rows
 )
 
 _WORKER = types.void(types.int64, types.int64, types.voidptr)  # what torch_parallel_for calls
@@ -123,15 +125,35 @@ def update_kernel(program: Program, wants_gradient: bool) -> Any:
         job = carray(context, 1, JOB)[0]
         chunks = carray(pointer(job.chunks), job.chunk_count, CHUNK)
         gradients = carray(pointer(job.gradients), job.rows, np.int64)
-        steps = carray(pointer(job.steps), job.rows, np.float64)
         norm = carray(pointer(job.norm), 1, np.float64)[0]
         unscale = carray(pointer(job.unscale), 1, np.float64)[0]
         for i in range(job.chunk_count):
             chunk = chunks[i]
             if begin <= chunk.position < end and (gradients[chunk.row] != 0) == wants_gradient:
-                addresses = gradients[chunk.row], chunk.addresses, chunk.scalars
-                numbers = norm, unscale, steps[chunk.row]
-                update_span(key, addresses, numbers, chunk.start, chunk.stop)
+                addresses = gradients[chunk.row], chunk.addresses, chunk.scalars, chunk.counters
+                update_span(key, addresses, (norm, unscale), chunk.start, chunk.stop)
+
+    return _compile(update, _WORKER, key)
+
+
+@cache
+def sparse_update_kernel(program: Program) -> Any:
+    """Updates the stored rows of one parameter, whose gradients lie one after the other."""
+    key, itemsize = _fingerprint(repr((program, "sparse"))), program.work.itemsize
+    simd.programs[key] = program
+
+    def update(begin: int, end: int, context: Any) -> None:
+        job = carray(context, 1, JOB)[0]
+        chunk = carray(pointer(job.chunks), 1, CHUNK)[0]
+        gradient = carray(pointer(job.gradients), job.rows, np.int64)[chunk.row]
+        indices, width = carray(pointer(job.indices), end, np.int64), job.width
+        norm = carray(pointer(job.norm), 1, np.float64)[0]
+        unscale = carray(pointer(job.unscale), 1, np.float64)[0]
+        for i in range(begin, end):
+            start = indices[i] * width
+            shifted = gradient + (i * width - start) * itemsize  # as if it were dense
+            addresses = shifted, chunk.addresses, chunk.scalars, chunk.counters
+            update_span(key, addresses, (norm, unscale), start, start + width)
 
     return _compile(update, _WORKER, key)
 

@@ -185,21 +185,20 @@ def update_span(
 ) -> Any:
     """Runs a program over a span.
 
-    `places` are the addresses of the gradient, of the row's other addresses and of its group's
-    scalars. `numbers` are the norm, the factor that unscales and the row's step.
+    `places` are the addresses of the gradient, of the row's other addresses, of its group's scalars
+    and of its counters. `numbers` are the norm and the factor that unscales.
     """
     program = programs[key.literal_value]
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         _, places, numbers, start, stop = arguments
-        gradient, row, scalars = cgutils.unpack_tuple(builder, places)
+        gradient, row, scalars, counters = cgutils.unpack_tuple(builder, places)
         row = builder.inttoptr(row, _I64.as_pointer())
         addresses = [builder.load(builder.gep(row, [_I64(i)])) for i in range(len(program.dtypes))]
         addresses[GRADIENT] = gradient
-        leaves = zip(
-            ("norm", "unscale", "step"), cgutils.unpack_tuple(builder, numbers), strict=True
-        )
-        known = _emit_scalars(builder, program, scalars, dict(leaves))
+        norm, unscale = cgutils.unpack_tuple(builder, numbers)
+        leaves = {"norm": norm, "unscale": unscale, "scalar": scalars, "counter": counters}
+        known = _emit_scalars(builder, program, leaves)
         for lanes, first, last in _spans(builder, start, stop, LANES):
             vectors = _Vectors(builder, lanes, program.work)
             values = {i: vectors.spread(scalar) for i, scalar in known.items()}
@@ -210,15 +209,15 @@ def update_span(
 
 
 def _emit_scalars(
-    builder: ir.IRBuilder, program: Program, scalars: ir.Value, leaves: dict[str, ir.Value]
+    builder: ir.IRBuilder, program: Program, leaves: dict[str, ir.Value]
 ) -> dict[int, ir.Value]:
     one = _Vectors(builder, 1, torch.float64)
     values = {}
     for i, instruction in enumerate(program.instructions):
         if instruction.op == "constant":
             values[i] = one.constant(instruction.literal)
-        elif instruction.op == "scalar":
-            values[i] = one.load(scalars, _I64(instruction.literal), torch.float64)
+        elif instruction.op in ("scalar", "counter"):
+            values[i] = one.load(leaves[instruction.op], _I64(instruction.literal), torch.float64)
         elif instruction.op in leaves:
             values[i] = builder.bitcast(leaves[instruction.op], one.type)
         elif not instruction.per_element:

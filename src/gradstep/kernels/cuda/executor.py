@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,19 @@ from torch import Tensor
 
 from gradstep.kernels.cuda import kernels
 from gradstep.kernels.cuda.source import span_function, triton_dtype
-from gradstep.kernels.executor import NORM, Executor, Inputs, Row
+from gradstep.kernels.executor import NORM, Executor, Inputs, Launch, Row
 
 # With no fused multiply-add, each operation rounds as it does on the CPU.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
 
 class TritonExecutor(Executor):
-    def __init__(self, rows: dict[int, Row], inputs: Inputs) -> None:
-        super().__init__(rows, inputs)
+    def __init__(self, rows: dict[int, Row], inputs: Inputs, is_stage: bool = False) -> None:
+        super().__init__(rows, inputs, is_stage)
         self._device = next(iter(rows.values())).weight.device
         layout, owners = self._lay_out()
         self._width = layout.shape[1]
         self._layout, self._owners = self._upload(layout), self._upload(owners)
-        self._uploaded: Tensor | None = None  # this step's inputs
         self._updates: dict[tuple[bool, bool], list[tuple[Any, ...]]] = {}
 
     def measure(self) -> tuple[Tensor, Tensor]:
@@ -32,7 +32,7 @@ class TritonExecutor(Executor):
         with self._on_device():
             self._refuse_capture()
             self._keep_alive()
-            self._uploaded = inputs = self._upload(self.inputs.block)
+            inputs = self.inputs.uploaded[self._device] = self._upload(self.inputs.block)
             partials = layout.new_empty((len(self._owners), 3), dtype=torch.float64)
             statistics = partials.new_empty((len(layout), 3))
             for variant, (first, count) in self._chunks.items():
@@ -43,7 +43,7 @@ class TritonExecutor(Executor):
             kernels.total[(len(layout),)](layout, width, partials, statistics, **OPTIONS)
         return statistics[-1, NORM], statistics[:-1]
 
-    def update(self, norm: float | Tensor) -> None:
+    def launches(self, norm: float | Tensor) -> list[Launch]:
         key = self.inputs.widened, self.inputs.some_idle
         if key not in self._updates:
             self._updates[key] = [
@@ -52,12 +52,16 @@ class TritonExecutor(Executor):
                 if variant in self._chunks
             ]
         norm = torch.as_tensor(norm, dtype=torch.float64).to(self._device, non_blocking=True)
-        table = self._layout, self._width, self._owners
+        return [partial(self._update, self._updates[key], norm)]
+
+    def _update(self, updates: list[tuple[Any, ...]], norm: Tensor) -> None:
+        table, inputs = (
+            (self._layout, self._width, self._owners),
+            self.inputs.uploaded[self._device],
+        )
         with self._on_device():
-            for first, count, span, moves in self._updates[key]:
-                kernels.update[(count,)](
-                    *table, first, self._uploaded, norm, span, moves, **OPTIONS
-                )
+            for first, count, span, moves in updates:
+                kernels.update[(count,)](*table, first, inputs, norm, span, moves, **OPTIONS)
 
     def _lay_out(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The kernels' `layout`, and the row that owns each chunk. A variant's chunks adjoin."""

@@ -14,7 +14,7 @@ TILE = tl.constexpr(1024)  # with four warps, a thread holds 16 bytes of a half-
 # A row of `layout`: its chunks, its size, where its numbers stand in `inputs`, whether its own
 # tensors are 16-byte aligned, and from ADDRESSES on, their addresses.
 FIRST_CHUNK, END_CHUNK, SIZE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-GRADIENT_AT, STEP_AT, SCALARS_AT = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5)
+GRADIENT_AT, COUNTERS_AT, SCALARS_AT = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5)
 ALIGNED, ADDRESSES = tl.constexpr(6), tl.constexpr(7)
 
 
@@ -73,13 +73,13 @@ def update(
     """Pass 2 for a chunk. `SPAN` is a program that `triton_source` wrote out."""
     _, row, gradient, start, middle, stop = _locate(layout, width, owners, first, inputs)
     norm = tl.load(norm_at)
-    if is_finite(norm) & ((gradient != 0) == WANTS_GRADIENT):
+    if (norm <= read_double(inputs + 1)) & ((gradient != 0) == WANTS_GRADIENT):
         addresses, scalars = row + ADDRESSES, inputs + tl.load(row + SCALARS_AT)
-        unscale, step = read_double(inputs), read_double(inputs + tl.load(row + STEP_AT))
+        unscale, counters = read_double(inputs), inputs + tl.load(row + COUNTERS_AT)
         if start < middle:
-            SPAN(gradient, addresses, scalars, norm, unscale, step, start, middle, True)
+            SPAN(gradient, addresses, scalars, norm, unscale, counters, start, middle, True)
         if middle < stop:
-            SPAN(gradient, addresses, scalars, norm, unscale, step, middle, stop, False)
+            SPAN(gradient, addresses, scalars, norm, unscale, counters, middle, stop, False)
 
 
 @triton.jit

@@ -24,9 +24,12 @@ _TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()} | {
     "round": "round_to({0}, {literal})",
     "constant": "tl.full((), float('{literal}'), tl.float64)",
     "scalar": "read_double(scalars + {literal})",
-    **{leaf: leaf for leaf in ("norm", "unscale", "step")},
+    "counter": "read_double(counters + {literal})",
+    **{leaf: leaf for leaf in ("norm", "unscale")},
 }
-_PARAMETERS = "gradient, addresses, scalars, norm, unscale, step, first, stop, WIDE: tl.constexpr"
+_PARAMETERS = (
+    "gradient, addresses, scalars, norm, unscale, counters, first, stop, WIDE: tl.constexpr"
+)
 
 
 def triton_dtype(dtype: torch.dtype) -> Any:

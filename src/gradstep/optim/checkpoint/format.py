@@ -8,6 +8,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from gradstep.optim.average import Average
 from gradstep.optim.hyperparameters import HyperparameterReader, InitialState
 from gradstep.optim.parameters import GroupedParameters
 from gradstep.step.engine import Engine
@@ -33,9 +36,21 @@ class Parts(NamedTuple):
     source: GradientSource
     strategy: Strategy
     initial_state: InitialState
+    average: Average
     is_idle: bool  # whether no gradient waits for a step
 
 
 def list_keys(entry: Mapping[str, Any]) -> str:
     """Interned, so that a file holds each listing once."""
     return sys.intern(" ".join(sorted(map(str, entry))))
+
+
+def split_average(saved: Any) -> tuple[Any, Mapping[str, Tensor]]:
+    """The decay, and the averages of buffers by name.
+
+    These share a key, in a tuple, since `torch.distributed.checkpoint` would load a key of their
+    own only if both sides had it.
+    """
+    return (
+        (saved[0], saved[1]) if isinstance(saved, tuple | list) and len(saved) == 2 else (saved, {})
+    )

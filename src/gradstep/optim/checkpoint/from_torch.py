@@ -8,12 +8,13 @@ from torch import Tensor
 
 from gradstep.aliases import Group
 from gradstep.optim.checkpoint.format import KEY
+from gradstep.step.hyperparameters import GroupSpec
 from gradstep.step.specs import AVERAGE, GRADIENT, MASTER
 from gradstep.step.state import Entry
 
 # Settings that torch gained over time. A run that was saved without one had it off.
 _LATER_SETTINGS = {"momentum": 0} | dict.fromkeys(
-    ("maximize", "nesterov", "amsgrad", "centered"), False
+    ("maximize", "nesterov", "amsgrad", "centered", "stacked", "cautious"), False
 )
 # An old AdamW looks like an old Adam, and a start matters only before the first step.
 _LEFT_TO_THE_OPTIMIZER = ("decoupled_weight_decay", "initial_accumulator_value")
@@ -47,14 +48,16 @@ def complete_settings(saved: Group, group: Group) -> Group:
 
 
 def complete_entry(
-    entry: Mapping[str, Any], name: str, needed: Mapping[str, float], states: Sequence[str]
+    entry: Mapping[str, Any], name: str, group: GroupSpec, parameter: Tensor
 ) -> Entry:
+    shaped = group.shaped(parameter) if entry and group.trace().calls else {}
+    states, needed = [*group.rule.arguments, *shaped], [*(x.name for x in group.state), *shaped]
     found = {key: value for key, value in entry.items() if value is not None}
     if foreign := (found.keys() & _RESERVED) - set(states):
         raise ValueError(f"the state is of another rule: {name} has {min(foreign)!r}")
     stored = found.keys() & {"step", *states}
     if stored == {"momentum_buffer"}:
-        found["step"] = 1  # torch's SGD does not count
+        found["step"] = 1  # torch's SGD and Muon do not count
     if stored and (missing := {"step", *needed} - found.keys()):
         raise ValueError(
             f"the state is incomplete, or of another rule: the {min(missing)} of {name} is missing"

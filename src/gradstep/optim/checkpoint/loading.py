@@ -35,21 +35,20 @@ def load(parts: Parts, saved: Any) -> None:
     pairs = pair_groups(parts.parameters, [each.group for each in readers], saved_groups, is_ours)
     saved_groups = [saved_groups[index] for index, _ in pairs]
     for reader, saved_group, (_, order) in zip(readers, saved_groups, pairs, strict=True):
-        settings.append(read_settings(parts, reader, saved_group, is_ours))
-        states = reader.algorithm.rule.states
+        values, spec = read_settings(parts, reader, saved_group, is_ours)
+        settings.append(values)
         for parameter, position in zip(reader.group["params"], order, strict=True):
             name, key = parts.parameters.names[len(entries)], saved_group["params"][position]
             entry = saved_state.get(key, {})
             if not isinstance(entry, Mapping):
                 raise ValueError(f"the state is damaged: the entry of {name} is no dict")
             if not is_ours:
-                needed = (reader.algorithm.initial_state or parts.initial_state)(settings[-1])
-                entry = from_torch.complete_entry(entry, name, needed, states)
+                entry = from_torch.complete_entry(entry, name, spec, parameter)
             # torch.distributed.checkpoint, which keys by name, drops what frozen parameters had.
             elif entry or parameter.requires_grad or not isinstance(key, str):
                 check_whole(entry, saved_group[KEY]["entries"][position], name)
             entries.append(
-                read_entry(entry, parameter, name, states, parts.strategy.sharding, is_ours)
+                read_entry(entry, parameter, name, spec, parts.strategy.sharding, is_ours)
             )
     if run is None:
         steps = (int(entry["step"]) for entry in entries if "step" in entry)
@@ -72,7 +71,10 @@ def _commit(
         hyper.clip_norm = run["clip_norm"]
     if run["average"] is not None and not callable(hyper.average):
         hyper.average = run["average"]
+    hyper.skip_spikes = run.get("skip_spikes", hyper.skip_spikes)
     loaded = {p: entry for p, entry in zip(tensors, entries, strict=True) if entry}
     parts.engine.load_state_dict(loaded | own, run)
     if not parts.strategy.after_load():
         parts.source.clear()
+    parts.average.buffers.load_state_dict(run.get("buffers", {}), run["updates"])
+    parts.average.after_change()

@@ -11,13 +11,22 @@ from torch.nn.parameter import is_lazy
 from gradstep.aliases import Group
 from gradstep.kernels.element import new_like
 from gradstep.optim.checkpoint import from_torch
-from gradstep.optim.checkpoint.format import FIELDS, FORMAT, KEY, NOT_SETTINGS, Parts, list_keys
+from gradstep.optim.checkpoint.format import (
+    FIELDS,
+    FORMAT,
+    KEY,
+    NOT_SETTINGS,
+    Parts,
+    list_keys,
+    split_average,
+)
 from gradstep.optim.checkpoint.plain import is_data, restored
 from gradstep.optim.hyperparameters import GroupReader
-from gradstep.ranges import CLIP_NORM, FRACTION, NOT_NEGATIVE, POSITIVE
+from gradstep.ranges import CLIP_NORM, FINITE, FRACTION, NOT_NEGATIVE, POSITIVE
+from gradstep.step.hyperparameters import GroupSpec
 from gradstep.step.progress import Progress
 from gradstep.step.sharding import Sharding
-from gradstep.step.specs import GRADIENT, specs_by_name
+from gradstep.step.specs import GRADIENT
 from gradstep.step.state import Entries, Entry
 
 
@@ -75,8 +84,13 @@ def read_run(groups: Sequence[Group]) -> dict[str, Any]:
             raise ValueError("the state is damaged: a group's 'params' and 'entries' disagree")
     run = dict(groups[0][KEY])
     Progress.check_saved(run)
-    for key, allowed in ("clip_norm", CLIP_NORM), ("average", FRACTION):
-        if run[key] is not None:
+    run["average"], run["buffers"] = split_average(run["average"])
+    if not isinstance(buffers := run["buffers"], Mapping) or not all(
+        isinstance(x, Tensor) and x.is_floating_point() for x in buffers.values()
+    ):
+        raise ValueError("the state is damaged: the averages of the buffers are no tensors")
+    for key, allowed in ("clip_norm", CLIP_NORM), ("average", FRACTION), ("skip_spikes", POSITIVE):
+        if run.get(key) is not None:
             allowed.check(f"the saved {key}", run[key])
     match run["kept"]:
         case None:
@@ -106,7 +120,9 @@ def check_functions(parts: Parts, pairs: Sequence[tuple[GroupReader, Group]]) ->
         )
 
 
-def read_settings(parts: Parts, reader: GroupReader, saved: Group, ours: bool) -> Group:
+def read_settings(
+    parts: Parts, reader: GroupReader, saved: Group, ours: bool
+) -> tuple[Group, GroupSpec]:
     group, algorithm = reader.group, reader.algorithm
     if ours and saved[KEY]["rule"] != algorithm.name:
         raise ValueError(
@@ -121,8 +137,7 @@ def read_settings(parts: Parts, reader: GroupReader, saved: Group, ours: bool) -
     if ours and "lr" in saved[KEY]["functions"] and is_constant:
         del settings["lr"]  # a scheduler has taken over
     settings = {key: group[key] for key in algorithm.defaults} | settings
-    parts.hyper.check(settings, algorithm, parts.initial_state)
-    return settings
+    return settings, parts.hyper.check(settings, algorithm, parts.initial_state)
 
 
 def check_whole(entry: Mapping[str, Any], listing: Any, name: str) -> None:
@@ -136,19 +151,22 @@ def read_entry(
     entry: Mapping[str, Any],
     parameter: Tensor,
     name: str,
-    states: tuple[str, ...],
+    group: GroupSpec,
     sharding: Sharding,
     ours: bool,
 ) -> Entry:
     """Copies, on the parameter's device. They are never cast to its half precision."""
-    specs, result = specs_by_name(states) | {GRADIENT.name: GRADIENT}, Entry()
+    specs, result = group.columns() | {GRADIENT.name: GRADIENT}, Entry()
     if is_lazy(parameter):
         parameter = _materialized_like(parameter, [entry.get(key) for key in specs])
-        if GRADIENT.name in entry:
-            raise ValueError(f"{name} is lazy, and cannot hold a gradient: load the model first")
+        if GRADIENT.name in entry or (entry and group.trace().calls):
+            raise ValueError(f"{name} is lazy, and cannot take this state: load the model first")
+    specs |= group.shaped(parameter)
     for key, value in entry.items():
-        if key == "step":
-            count = NOT_NEGATIVE.check(f"the saved step of {name}", value)
+        if key in group.rule.counters:
+            count = (NOT_NEGATIVE if key == "step" else FINITE).check(
+                f"the saved {key} of {name}", value
+            )
             result[key] = torch.tensor(count, dtype=torch.float64)
         elif (spec := specs.get(key)) is None:
             result[key] = copy.deepcopy(value)  # the user's own

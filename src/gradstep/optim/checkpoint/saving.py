@@ -22,15 +22,17 @@ def save(parts: Parts) -> dict[str, Any]:
             if parts.strategy.sharding.is_sharded:  # the others wait to gather the state
                 parts.strategy.abort(error)
             raise
+    parts.average.settle()
     state = parts.strategy.full_state(None, parts.is_idle)
     hyper.show(engine.learning_rates)  # which a parameter server may have moved on
     entries = [
         _loadable(state.get(parameter, {}), f"the state of {name}")
         for name, parameter in zip(parameters.names, parameters.tensors, strict=True)
     ]
-    for entry in entries:
-        if isinstance(entry.get("step"), Tensor):
-            entry["step"] = entry["step"].clone()  # a view of all counts
+    for entry, index in zip(entries, parameters.groups, strict=True):
+        for key in hyper.readers[index].algorithm.rule.counters:
+            if isinstance(entry.get(key), Tensor):
+                entry[key] = entry[key].clone()  # a view of all counters
     for entry, gradient in zip(entries, accumulated.copies() if accumulated else (), strict=False):
         if gradient is not None:
             entry["gradient"] = gradient
@@ -41,6 +43,9 @@ def save(parts: Parts) -> dict[str, Any]:
         "privacy": ledger,
         "kept": accumulated and (accumulated.unit, accumulated.examples, accumulated.loss_scale),
     }
+    if hyper.skip_spikes is not None:
+        run["skip_spikes"] = _number(hyper.skip_spikes)
+        run["recent_norms"] = list(engine.progress.recent_norms.norms)
     groups, start = [], 0
     live_groups = [reader.group for reader in hyper.readers]
     names = names_by_group(parameters, live_groups)
@@ -66,6 +71,8 @@ def save(parts: Parts) -> dict[str, Any]:
         if samples:
             saved[KEY]["samples"] = samples[index]
         groups.append(saved)
+    if buffers := parts.average.buffers.state_dict():
+        groups[0][KEY]["average"] = run["average"], buffers
     # As in torch, users may keep things of their own in the state, under other keys.
     own = {k: v for k, v in engine.state.entries.items() if not isinstance(k, Tensor | int)}
     own = _loadable(own, "opt.state")

@@ -1,16 +1,12 @@
-"""The optimizer classes. Each names a rule from `rules/`, and gives it its defaults."""
+"""The optimizers that take the arguments of their namesakes in `torch.optim`, and match them."""
 
+import math
 from typing import Any
 
 from gradstep.aliases import Group, Rate
-from gradstep.optim.optimizer import Optimizer, class_named
-from gradstep.ranges import BELOW_ONE, FRACTION, NOT_NEGATIVE, Range
-from gradstep.rules import adagrad, adam, lion, maxprop, rmsprop, sgd, tf_adam
-
-
-def optimizer(name: str, params: Any, *args: Any, **kwargs: Any) -> Optimizer:
-    """Builds the optimizer that is called `name`, in any letter case."""
-    return class_named(name)(params, *args, **kwargs)
+from gradstep.optim.optimizer import Optimizer
+from gradstep.ranges import FRACTION, NOT_NEGATIVE, POSITIVE, Range
+from gradstep.rules import adadelta, adafactor, adagrad, adam, rmsprop, sgd, tf_adam
 
 
 class SGD(Optimizer):
@@ -44,6 +40,10 @@ class SGD(Optimizer):
 
     def initial_state(self, group: Group) -> dict[str, float]:
         return sgd.initial_state(group)
+
+    @staticmethod
+    def is_sparse(group: Group) -> bool:
+        return not (group["momentum"] or group["weight_decay"])
 
 
 class Adam(Optimizer):
@@ -153,32 +153,6 @@ class RMSprop(Optimizer):
         return rmsprop.initial_state(group, square_avg=0)
 
 
-class TFRMSprop(Optimizer):
-    """TensorFlow 1's RMSProp: the mean square starts at 1, so the first steps are small.
-
-    `eps` stands under the root, and the rate inside the momentum.
-    """
-
-    rule = rmsprop.tf_rmsprop
-    ranges = {"decay": FRACTION}
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Rate = 1e-3,
-        decay: float = 0.9,
-        momentum: float = 0,
-        eps: float = 1e-10,
-        centered: bool = False,
-        **options: Any,
-    ) -> None:
-        defaults = dict(lr=lr, decay=decay, momentum=momentum, eps=eps, centered=centered)
-        super().__init__(params, defaults, **options)
-
-    def initial_state(self, group: Group) -> dict[str, float]:
-        return rmsprop.initial_state(group, square_avg=1)
-
-
 class Adagrad(Optimizer):
     """`torch.optim.Adagrad`."""
 
@@ -211,82 +185,71 @@ class Adagrad(Optimizer):
     def initial_state(self, group: Group) -> dict[str, float]:
         return adagrad.initial_state(group)
 
+    @staticmethod
+    def is_sparse(group: Group) -> bool:
+        return not group["weight_decay"]
 
-class Lion(Optimizer):
-    """Moves every weight by the whole rate, so it wants a smaller one than AdamW does."""
 
-    rule = lion.lion
+class Adadelta(Optimizer):
+    """`torch.optim.Adadelta`."""
+
+    rule = adadelta.adadelta
+    ranges = {"rho": FRACTION}
 
     def __init__(
         self,
         params: Any,
-        lr: Rate = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
+        lr: Rate = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
         weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, dict(lr=lr, betas=betas, weight_decay=weight_decay), **options)
-
-    def initial_state(self, group: Group) -> dict[str, float]:
-        return lion.initial_state(group)
+        defaults = dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        super().__init__(params, defaults, **options)
 
 
-class MaxProp(Optimizer):
-    """Divides by a decaying maximum of the gradient's size. It has no bias correction."""
+class NAdam(Optimizer):
+    """`torch.optim.NAdam`."""
 
-    rule = maxprop.maxprop
-    ranges = {"momentum": BELOW_ONE}
-
-    def __init__(
-        self, params: Any, lr: Rate = 1e-3, beta2: float = 0.99, momentum: float = 0, **options: Any
-    ) -> None:
-        super().__init__(params, dict(lr=lr, beta2=beta2, momentum=momentum), **options)
-
-    def initial_state(self, group: Group) -> dict[str, float]:
-        return maxprop.initial_state(group)
-
-
-class TFAdam(Optimizer):
-    """TensorFlow 1's Adam, and Glow's adam.
-
-    Each update multiplies the weights by `weight_multiplier`. Glow calls that weight decay, but 1
-    turns it off, and 0 would erase the model.
-    """
-
-    rule = tf_adam.tf_adam
-    ranges = {"weight_multiplier": Range(0, 1, "(]")}
+    rule = adam.nadam
+    ranges = {"momentum_decay": NOT_NEGATIVE}
 
     def __init__(
         self,
         params: Any,
-        lr: Rate = 1e-3,
+        lr: Rate = 2e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        weight_multiplier: float = 1,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
         **options: Any,
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_multiplier=weight_multiplier)
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum_decay=momentum_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            maximize=maximize,
+        )
         super().__init__(params, defaults, **options)
 
     def initial_state(self, group: Group) -> dict[str, float]:
-        return tf_adam.initial_state(group, super().initial_state(group))
+        return {"exp_avg": 0, "exp_avg_sq": 0, "mu_product": 1}
 
 
-class GlowAdamax(TFAdam):
-    """Glow's adamax."""
+class RAdam(Optimizer):
+    """`torch.optim.RAdam`."""
 
-    rule = tf_adam.glow_adamax  # type: ignore[assignment]
-
-
-class GlowAdam2(TFAdam):
-    """Glow's adam2 and, with `scale_beta2`, its adam2_old.
-
-    Its second moment averages the mean of each replica's own squared gradient, and `scale_beta2`
-    puts max(0, 1 - replicas * (1 - beta2)) in the place of beta2. For a single replica both come
-    to `TFAdam`.
-    """
-
-    rule = tf_adam.glow_adam2  # type: ignore[assignment]
+    rule = adam.radam
 
     def __init__(
         self,
@@ -294,9 +257,80 @@ class GlowAdam2(TFAdam):
         lr: Rate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        weight_multiplier: float = 1,
-        scale_beta2: bool = False,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
         **options: Any,
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_multiplier=weight_multiplier)
-        Optimizer.__init__(self, params, defaults | {"scale_beta2": scale_beta2}, **options)
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            maximize=maximize,
+        )
+        super().__init__(params, defaults, **options)
+
+
+class SparseAdam(Optimizer):
+    """`torch.optim.SparseAdam`: a row that a sparse gradient does not store is left as it is.
+
+    It also takes dense gradients, which store every row.
+    """
+
+    rule = tf_adam.sparse_adam
+    ranges = {"eps": POSITIVE}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, maximize=maximize), **options)
+
+    @staticmethod
+    def is_sparse(group: Group) -> bool:
+        return True
+
+
+class Adafactor(Optimizer):
+    """`torch.optim.Adafactor`, which keeps a row and a column in the place of each second moment.
+
+    `lr` is relative to the size of each tensor's weights. For half-precision weights the default
+    of `eps[0]` is float32's, and not their own as in torch.
+    """
+
+    rule = adafactor.adafactor
+    ranges = {"beta2_decay": Range(-math.inf, 0, "(]"), "d": Range(1, math.inf)}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Rate = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            beta2_decay=beta2_decay,
+            eps=eps,
+            d=d,
+            weight_decay=weight_decay,
+            maximize=maximize,
+        )
+        super().__init__(params, defaults, **options)
+
+    def initial_state(self, group: Group) -> dict[str, float]:
+        adafactor.check(group)
+        return {}

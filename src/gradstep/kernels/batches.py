@@ -1,0 +1,196 @@
+"""Runs the rules that call tensor functions, on batches of parameters with equal shapes.
+
+Kernels write a call's arguments into a stack, torch runs the function on it, and the last kernel
+finishes the update. Batches take turns in the same memory, which is small enough for the cache.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gradstep.compat import dtensor
+from gradstep.compat.internals import foreach_copy_, storage_id
+from gradstep.kernels import scalars
+from gradstep.kernels.element import working_dtype
+from gradstep.kernels.executor import Executor, Inputs, Launch, Row
+from gradstep.kernels.tensor_function import Call
+
+BATCH_SIZE = {True: 2**21, False: 2**25}  # elements, by whether they are on a CPU
+_ALIGNMENT = 16  # elements
+
+
+class Team(Protocol):
+    """Ranks that all hold the same rows, and divide the costly calls among them."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def start_broadcast(self, tensor: Tensor, rank: int) -> Callable[[], Any]:
+        """Returns the function that waits for it."""
+
+
+class Batch:
+    def __init__(self, rows: dict[int, Row], kind: type[Executor], inputs: Inputs) -> None:
+        self._rows, self._kind, self._inputs = rows, kind, inputs
+        self._first = first = next(iter(rows.values()))
+        self.calls, weight = first.variant.trace().calls, first.weight
+        self._length = -(-len(rows) * weight.numel() // _ALIGNMENT) * _ALIGNMENT  # of a stack
+        self.room_needed = self._length * sum(len(call.columns) for call in self.calls)
+        self.room_kind = weight.device, working_dtype(weight.dtype)
+        # A function with state of its own must run wherever that state is.
+        self.can_be_shared = all(c.callee.costly and not c.callee.state for c in self.calls)
+        self.cost = self._length * min(weight.shape[:1].numel(), weight.shape[1:].numel())
+
+    def settle_in(self, room: Tensor) -> None:
+        rows, weight = self._rows, self._first.weight
+        columns = [column for call in self.calls for column in call.columns]
+        self.flat = {c: room[i * self._length :][: self._length] for i, c in enumerate(columns)}
+        strides = torch.empty_like(weight, device="meta").stride()
+        layout = (len(rows), *weight.shape), (weight.numel(), *strides)
+        self._stacks = {column: flat.as_strided(*layout) for column, flat in self.flat.items()}
+        own = zip(*(stack.unbind() for stack in self._stacks.values()), strict=True)
+        wide = {
+            i: row._replace(tensors=row.tensors + extra)
+            for (i, row), extra in zip(rows.items(), own, strict=True)
+        }
+        variant, last = self._first.variant, len(self.calls)
+        stages = (
+            variant._replace(stage=stage, averaged=variant.averaged and stage == last)
+            for stage in range(last + 1)
+        )
+        self._stages = [
+            self._kind({i: row._replace(variant=v) for i, row in wide.items()}, self._inputs, True)
+            for v in stages
+        ]
+
+    def is_idle(self) -> bool:
+        return all(self._inputs.gradients[i] is None for i in self._rows)
+
+    def call(self, norm: float | Tensor) -> None:
+        """Leaves each call's result in its first column. Nothing else changes before `finish`."""
+        inputs, cohorts = self._inputs, defaultdict(list)
+        self._changes: list[tuple[list[Tensor], Tensor]] = []
+        for place, i in enumerate(self._rows):
+            if inputs.gradients[i] is not None:
+                cohorts[inputs.counters[i].tobytes()].append(place)
+        for call, stage in zip(self.calls, self._stages, strict=False):
+            for launch in stage.launches(norm):
+                launch()
+            for places in cohorts.values():
+                self._call_on(call, places)
+
+    def finish(self, norm: float | Tensor) -> None:
+        for launch in self._stages[-1].launches(norm):
+            launch()
+        for targets, values in vars(self).pop("_changes", ()):
+            foreach_copy_(targets, values.unbind())
+
+    def _call_on(self, call: Call, places: list[int]) -> None:
+        indices, first = list(self._rows), self._first
+        rows = [self._rows[indices[place]] for place in places]
+        stacks = [self._stacks[column] for column in call.columns]
+        is_all = len(places) == len(indices)
+        arguments = stacks if is_all else [stack[places] for stack in stacks]
+        arguments = [dtensor.gather_stack(x, first.parameter) for x in arguments]
+        numbers = scalars.results(
+            call.numbers, self._inputs.leaves(indices[places[0]], first.group)
+        )
+        keywords = call.settings | dict(zip(call.names, map(float, numbers), strict=True))
+        names = call.callee.state(tuple(first.parameter.shape)) if call.callee.state else {}
+        old = {name: _stack([row.own_state[name] for row in rows]) for name in names}
+        state = dict(old)
+        if call.callee.state:
+            keywords["state"] = state
+        result = call.callee.function(*arguments, **keywords)
+        if not isinstance(result, Tensor) or result.ndim != arguments[0].ndim:
+            raise TypeError(
+                f"{call.callee.function.__name__} must return a tensor that broadcasts to its "
+                "first argument, and has as many dimensions"
+            )
+        for name, before in old.items():
+            if (after := state[name]) is not before:
+                is_apart = storage_id(after) != storage_id(stacks[0])  # which is written below
+                if not (is_apart and after.is_cpu and math.isfinite(after.sum())):
+                    after = torch.where(after.isfinite(), after, before)
+                self._changes.append(([row.own_state[name] for row in rows], after))
+        result = dtensor.shard_stack(result, first.parameter)
+        if not is_all:
+            stacks[0][places] = result
+        elif not result.is_set_to(stacks[0]):
+            stacks[0].copy_(result)
+
+
+class Batches:
+    """All batches of a table. A round has a batch for each rank of the team, or else one."""
+
+    @torch.inference_mode(False)
+    def __init__(
+        self, rows: Mapping[int, tuple[Row, type[Executor]]], inputs: Inputs, team: Team | None
+    ) -> None:
+        self._inputs, self._team = inputs, team
+        ranks = team.size if team else 1
+        batches = sorted(_split(rows, inputs, ranks), key=lambda batch: -batch.cost)
+        shared = [batch for batch in batches if team and batch.can_be_shared]
+        self._rounds = [(shared[i : i + ranks], True) for i in range(0, len(shared), ranks)]
+        self._rounds += [([batch], False) for batch in batches if batch not in shared]
+        self._has_state = any(call.callee.state for batch in batches for call in batch.calls)
+        sizes: dict[tuple[Any, ...], int] = defaultdict(int)
+        places = {
+            b: (seat, *b.room_kind) for each, _ in self._rounds for seat, b in enumerate(each)
+        }
+        for batch, place in places.items():
+            sizes[place] = max(sizes[place], batch.room_needed)
+        rooms = {at: torch.zeros(size, device=at[1], dtype=at[2]) for at, size in sizes.items()}
+        for batch, place in places.items():
+            batch.settle_in(rooms[place])
+
+    @torch.no_grad()
+    def update(self, norm: float | Tensor, begin: Launch) -> None:
+        """Calls `begin` before it changes anything."""
+        # Kernels on a GPU skip by themselves, but only the host can keep a function's state still.
+        if (self._has_state or type(norm) is float) and not float(norm) <= self._inputs.limit[0]:
+            return
+        for batches, is_shared in self._rounds:
+            active = {seat: batch for seat, batch in enumerate(batches) if not batch.is_idle()}
+            with torch.autocast(batches[0].room_kind[0].type, enabled=False):
+                for seat, batch in active.items():
+                    if not (is_shared and self._team) or seat == self._team.rank:
+                        batch.call(norm)
+            if is_shared and self._team:
+                waits = [
+                    self._team.start_broadcast(batch.flat[call.columns[0]], seat)
+                    for seat, batch in active.items()
+                    for call in batch.calls
+                ]
+                for wait in waits:
+                    wait()
+            begin()
+            for batch in active.values():
+                batch.finish(norm)
+
+
+def _split(
+    rows: Mapping[int, tuple[Row, type[Executor]]], inputs: Inputs, ranks: int
+) -> list[Batch]:
+    alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for i, (row, kind) in rows.items():
+        weight = row.weight
+        form = dtensor.form(row.parameter) or (weight.shape, weight.stride())
+        alike[row.group, row.variant, weight.device, form, kind].append(i)
+    batches = []
+    for indices in alike.values():
+        row, kind = rows[indices[0]]
+        most = max(1, BATCH_SIZE[row.weight.is_cpu] // max(1, row.parameter.numel()))
+        count = min(len(indices), math.ceil(len(indices) / most / ranks) * ranks)
+        parts = (indices[first::count] for first in range(count))
+        batches += [Batch({i: rows[i][0] for i in part}, kind, inputs) for part in parts]
+    return batches
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)

@@ -1,0 +1,157 @@
+"""The weights to evaluate with, wherever they are held: what `averaged` and its twins read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradstep.compat.internals import storage_holders, version_of
+from gradstep.compat.spectral_norm import singular_vectors
+from gradstep.optim.hyperparameters import HyperparameterReader
+from gradstep.optim.twin import Twin
+from gradstep.step import averaging
+from gradstep.step.buffer_average import BufferAverage
+from gradstep.step.engine import Engine
+from gradstep.step.hyperparameters import Hyperparameters
+from gradstep.step.players import Registry
+from gradstep.step.specs import precise_copy
+from gradstep.step.strategy import Strategy
+
+
+class Average:
+    """The Polyak average if there is one, and else a schedule-free rule's evaluation weights."""
+
+    def __init__(self, engine: Engine, strategy: Strategy, hyper: HyperparameterReader) -> None:
+        self._engine, self._strategy, self._hyper = engine, strategy, hyper
+        self.buffers = BufferAverage(engine.parameters)
+        self.generation = 0  # grows whenever the values may have changed
+        self._twins = Registry[Twin]()
+        # A twin may be read on one rank alone, so sharded state is gathered after every step.
+        self._gathers, self._gathered = False, dict[Tensor, Tensor]()
+        self._gathered_decay = 1.0
+
+    def require(self) -> None:
+        if self._hyper.average is None and not self._hyper.has_evaluation_weights:
+            raise RuntimeError("there is no average to use: pass average=0.999, for example")
+
+    def settle(self) -> None:
+        self._engine.synchronize()
+        self._engine.state.settle_average()
+
+    def before_step(self) -> None:
+        """So that even a tensor that was taken out of a twin is at most one update behind."""
+        if self._twins.members:
+            for twin in self._twins.others():
+                twin.refresh()
+
+    def after_step(self, hyper: Hyperparameters) -> None:
+        if hyper.averaged or self._hyper.has_evaluation_weights:
+            self.buffers.observe(hyper.decay if hyper.averaged else 0.0, self._engine.report)
+            self.after_change()
+
+    def after_change(self) -> None:
+        self.generation += 1
+        if self._gathers:
+            self._engine.synchronize()
+            self._gathered = self._read(is_idle=False)
+            self._gathered_decay = self._engine.state.owed_decay
+        if self._twins.members:
+            for twin in self._twins.others():
+                if twin.is_compiled:
+                    twin.refresh()
+
+    def twin_of(self, module: nn.Module) -> nn.Module:
+        twin = Twin(module, self._engine.parameters, self)
+        if self._strategy.sharding.is_sharded:
+            self._gathers = True
+            self.after_change()
+        self._twins.add(twin)
+        return twin.module
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def values(self) -> dict[Tensor, Tensor]:
+        """By parameter and buffer. It waits for no other rank."""
+        if not self._gathers:
+            self.settle()
+            return self._with_buffers(self._read(is_idle=False))
+        decay, self._gathered_decay = self._gathered_decay, 1.0
+        for parameter, average in self._gathered.items() if decay != 1 else ():
+            average.add_((parameter - average).mul_(1 - decay))
+        return self._with_buffers(self._gathered)
+
+    @contextmanager
+    def swapped_in(self, is_idle: bool) -> Iterator[None]:
+        parameters = self._engine.parameters
+        averages, shown = self._to_show(is_idle)
+        holders = {p: storage_holders(x) for p, x in averages.items() if shown[p] is x}
+        # Entering the block counts as one write.
+        versions = {
+            p: version_of(p) + 1 for p in parameters.tensors if p in shown and p not in holders
+        }
+        try:
+            with averaging.swapped(
+                parameters, shown, partial(self._keep_writes, averages, versions)
+            ):
+                yield
+        finally:
+            self._give_away(
+                {p: averages[p] for p in holders if storage_holders(averages[p]) > holders[p]}
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_twins": Registry[Twin]()}
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _to_show(self, is_idle: bool) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
+        """The averages, and what the model is to hold."""
+        self.settle()
+        self._engine.state.settle_others()
+        averages = self._with_buffers(self._read(is_idle))
+        shown = {tensor: averaging.as_dtype_of(tensor, x) for tensor, x in averages.items()}
+        # Buffers get copies, so that a pass in training mode does not reach the live ones.
+        for layer in self._engine.parameters.layers:
+            for _, buffer in averaging.saved_buffers(layer):
+                shown[buffer] = shown.get(buffer, buffer).clone()
+        return averages, shown
+
+    @torch.no_grad()
+    def _keep_writes(self, averages: dict[Tensor, Tensor], versions: dict[Tensor, int]) -> None:
+        """Writes to a copy reach the average too, as those of `update_bn` must."""
+        written = {p: averages[p] for p, version in versions.items() if version_of(p) != version}
+        for tensor, stored in (written | self.buffers.values()).items():
+            if tensor in averages and tensor.device == stored.device:
+                is_same = tensor == averaging.as_dtype_of(tensor, averages[tensor])
+                if not is_same.all():
+                    stored.copy_(torch.where(is_same, stored, tensor))
+                    self.generation += 1
+
+    @torch.inference_mode(False)
+    def _give_away(self, kept: dict[Tensor, Tensor]) -> None:
+        """What the user has kept, such as a `state_dict`, must not move with the next update."""
+        for parameter, average in kept.items():
+            entry = self._engine.state.entries.get(parameter, {})
+            if entry.get("average") is average:
+                entry["average"] = average.clone()
+
+    def _with_buffers(self, weights: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        values = weights | self.buffers.values()
+        return values | singular_vectors(self._engine.parameters.layers, values)
+
+    def _read(self, is_idle: bool) -> dict[Tensor, Tensor]:
+        is_polyak, found = self._hyper.average is not None, {}
+        entries = self._strategy.full_state(["average"] if is_polyak else None, is_idle)
+        for reader in self._hyper.readers if self._engine.progress.updates else ():
+            evaluate = reader.algorithm.evaluation_weights
+            for parameter in reader.group["params"]:
+                entry = entries.get(parameter, {})
+                if is_polyak and "average" in entry:
+                    found[parameter] = entry["average"]
+                elif not is_polyak and evaluate and "step" in entry:
+                    weight = precise_copy(parameter.detach(), entry.get("master"))
+                    found[parameter] = evaluate(weight, entry, reader.group)
+        return found

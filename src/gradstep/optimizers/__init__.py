@@ -1,0 +1,1 @@
+"""The optimizer classes. Each names a rule from `rules/`, and gives it its defaults."""

@@ -1,0 +1,112 @@
+"""Muon, alone and with AdamW for the parameters that it does not suit."""
+
+from typing import Any
+
+from gradstep.aliases import Group, Rate
+from gradstep.optim.optimizer import Optimizer
+from gradstep.optim.patterns import Pattern
+from gradstep.optimizers.namesakes import AdamW
+from gradstep.optimizers.routing import Role, split_by_role
+from gradstep.rules import muon
+
+
+class Muon(Optimizer):
+    """`torch.optim.Muon`, which also takes convolutions, with a row for each output channel.
+
+    It is for hidden layers only, and refuses vectors. For a whole model, use `gs.MuonAdamW`.
+
+    Args:
+        stacked: Takes the last two dimensions as the matrix, as for a stack of experts.
+        cautious: Decays a weight only where the update shrinks it too.
+    """
+
+    rule = muon.muon
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Rate = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        stacked: bool = False,
+        cautious: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+            stacked=stacked,
+            cautious=cautious,
+        )
+        super().__init__(params, defaults, **options)
+
+    def initial_state(self, group: Group) -> dict[str, float]:
+        muon.check(group)
+        return {"momentum_buffer": 0}
+
+
+class MuonAdamW(Optimizer):
+    """Muon for the hidden matrices and convolutions, and AdamW for the rest, in one step.
+
+    The rest are embeddings, the output layer, gains and biases. Muon's update is scaled to AdamW's
+    size, so one learning rate and one weight decay serve both. Each group is split in two or three,
+    which `print(opt)` shows. A group that names its "rule" is left whole.
+
+    Args:
+        momentum, cautious: Muon's.
+        betas, eps: AdamW's.
+        muon, adamw: Patterns, as `gs.select` takes them, for parameters that must get that rule.
+    """
+
+    rule = muon.muon
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Rate = 1e-3,
+        weight_decay: float = 0.01,
+        *,
+        momentum: float = 0.95,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        cautious: bool = False,
+        muon: Pattern = (),
+        adamw: Pattern = (),
+        **options: Any,
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            betas=betas,
+            eps=eps,
+            cautious=cautious,
+        )
+        self._overruled = muon, adamw
+        super().__init__(params, defaults, **options)
+
+    def parts_of(self, group: Group) -> list[Group]:
+        if "rule" in group:
+            return [group]
+        settings = {k: v for k, v in (self.defaults | group).items() if k != "param_names"}
+        # Muon's floor is far lower than torch's, so that a strong clip cannot shrink its update.
+        matrices = {"rule": Muon, "adjust_lr_fn": "match_rms_adamw"} | settings | {"eps": 1e-30}
+        groups = {
+            Role.MATRIX: matrices,
+            Role.STACK: matrices | {"stacked": True},
+            Role.OTHER: settings | {"rule": AdamW},
+        }
+        parts = split_by_role(group["params"], *self._overruled)
+        return [groups[role] | {"params": params} for role, params in parts.items()]
