@@ -138,12 +138,32 @@ def test_one_grad_can_be_assigned_to_another(reads):
     assert (a.item(), b.item()) == (-7, -1)
 
 
-def test_a_call_that_goes_around_the_placeholder_finds_memory_and_no_plausible_value():
+def test_a_call_that_goes_around_the_placeholder_raises():
     w, other = vector(0.0), torch.zeros(1)
     opt = gs.SGD([w], lr=1)
     two_passes(opt, w.sum)
-    other.data = w.grad
-    assert other.isnan().all()
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        other.data = w.grad
+    other.data = w.grad.data
+    assert other.item() == 1
+
+
+@WINDOWS
+def test_zeroing_through_data_starts_afresh(dtype, loss_scale, weights):
+    model, opt = accumulated(dtype, loss_scale, weights)
+    model[0].grad.data.zero_()
+    opt.minimize(model[0].float().sum(), weight=1)
+    assert precise(opt, model[0]).item() == -1
+
+
+@pytest.mark.parametrize("loss_scale", [None, 8])
+def test_a_gradient_that_came_out_as_zero_still_counts(loss_scale):
+    w = vector(0.0)
+    opt = gs.SGD([w], lr=1, loss_scale=loss_scale)
+    opt.backward(0 * w.sum())
+    assert w.grad.item() == 0
+    opt.minimize(4 * w.sum(), weight=1)
+    assert w.item() == -2
 
 
 def test_assigning_zeros_starts_afresh():

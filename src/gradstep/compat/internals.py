@@ -34,6 +34,7 @@ def _missing(name: str) -> type:
 foreach_add_, foreach_copy_ = find(":_foreach_add_"), find(":_foreach_copy_")
 foreach_mul_, foreach_zero_ = find(":_foreach_mul_"), find(":_foreach_zero_")
 flatten_tensors = find("._utils:_flatten_dense_tensors")
+make_subclass = find(":Tensor._make_subclass")  # `as_subclass` takes no sparse tensor
 tree_map_only = find(".utils._pytree:tree_map_only")
 # The address of a C function that takes a tensor's PyObject to its `data_ptr`, or 0.
 DATA_PTR = find("._C._dynamo.guards:_torchinductor_pyobject_tensor_data_ptr", 0)

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradstep.compat import dtensor
 from gradstep.compat.internals import accumulate_hooks_of, version_of
 from gradstep.compat.wrappers import Wrappers, Wrapping, has_process_group, mean_over
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.step import backward, other_optimizers
-from gradstep.step.backward import any_tensor, grad_of, restore_grads, set_grads
+from gradstep.step.backward import any_tensor, grad_of, requires_grad, restore_grads, set_grads
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Buffers, Gradients
 from gradstep.step.graph import Survey, survey
@@ -35,6 +36,7 @@ class Accumulator(GradientSource):
         self._buffers, self._wrappers = Buffers(), Wrappers()
         self._withheld = other_optimizers.Withheld()
         self._stepped_on = _Fingerprint()  # the `.grad` that the last step applied
+        self._is_manual = {x: _is_manual(x) for x in self.parameters.tensors}  # when first seen
         self._own_examples = 0.0  # this rank's, under DDP or FSDP
         self._is_unreduced = False
 
@@ -123,7 +125,20 @@ class Accumulator(GradientSource):
         if gradients.parameters is not self.parameters.tensors:
             gradients.align(self.parameters.tensors)
         gradients.consume = window.clear
+        if not all(map(requires_grad, gradients.parameters)):
+            gradients.tensors = self._without_frozen(gradients.tensors)
+            if not any_tensor(gradients.tensors):
+                self.clear()
+                return None
         return gradients
+
+    def _without_frozen(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
+        """A parameter may have been frozen since its gradient was taken."""
+        manual, pairs = self._is_manual, zip(self.parameters.tensors, tensors, strict=True)
+        return [
+            x if x is None or p.requires_grad or manual.setdefault(p, _is_manual(p)) else None
+            for p, x in pairs
+        ]
 
     def clear(self) -> None:
         self.window.clear()
@@ -162,7 +177,10 @@ class Accumulator(GradientSource):
                 )
             theirs = set(map(id, rival.shown))
             tensors = [None if id(tensor) in theirs else tensor for tensor in tensors]
-        if not (present := [tensor for tensor in tensors if tensor is not None]):
+        present = [tensor for tensor in tensors if tensor is not None]
+        if not all(map(requires_grad, self.parameters.tensors)):
+            tensors = self._without_frozen(tensors)
+        if not any_tensor(tensors):
             return None
         if self.engine.progress.scaler.explicit:
             raise RuntimeError(
@@ -185,7 +203,8 @@ class Accumulator(GradientSource):
             for p, grad in found.items()
             if not isinstance(grad, Placeholder) and dtensor.local(grad).to_dense().any()
         }
-        if (parameter := other_optimizers.first_held_once(foreign)) is not None:
+        trained = {p: grad for p, grad in foreign.items() if p.requires_grad}
+        if (parameter := other_optimizers.first_held_once(trained)) is not None:
             raise RuntimeError(
                 f"{self.parameters.name_of(parameter)} has a .grad from loss.backward() that no "
                 "step has applied. opt.backward cannot mix that with its own, and would drop it. "
@@ -248,3 +267,8 @@ class _Fingerprint:
     def matches(self, tensors: list[Tensor]) -> bool:
         is_first = self._first is not None and self._first() is tensors[0]
         return is_first and list(map(version_of, tensors)) == self._versions
+
+
+def _is_manual(tensor: Tensor) -> bool:
+    """A plain tensor outside autograd, such as a master copy, is not frozen: users set its grad."""
+    return not (tensor.requires_grad or isinstance(tensor, Parameter))

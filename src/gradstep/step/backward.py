@@ -24,7 +24,7 @@ from gradstep.step.constant_gradients import scaling_constant_gradients
 from gradstep.step.graph import Survey
 from gradstep.step.parameters import Parameters, every_player
 
-grad_of, _requires_grad = attrgetter("grad"), attrgetter("requires_grad")
+grad_of, requires_grad = attrgetter("grad"), attrgetter("requires_grad")
 
 
 def any_tensor(values: Iterable[Tensor | None]) -> bool:
@@ -95,7 +95,7 @@ def differentiate(
 
     They are left with no `.grad`.
     """
-    inputs = tuple(filter(_requires_grad, graph.leaves)) if graph.foreign else ()
+    inputs = tuple(filter(requires_grad, graph.leaves)) if graph.foreign else ()
     try:
         if graph.custom or to_all_leaves:
             inputs = () if to_all_leaves or may_hide(graph, tensors) else inputs
@@ -117,7 +117,7 @@ def may_hide(graph: Survey, tensors: list[Tensor]) -> bool:
     """
     if not graph.custom:
         return False
-    is_partial = len(graph.leaves) < sum(map(_requires_grad, tensors))
+    is_partial = len(graph.leaves) < sum(map(requires_grad, tensors))
     return is_partial or is_reentrant(graph)
 
 
@@ -146,7 +146,7 @@ def _keeping_other_grads(graph: Survey, tensors: list[Tensor], is_wrapped: bool)
 
 def refuse_unreached(parameters: Parameters) -> NoReturn:
     cause = "was it detached, or computed under no_grad or from another model?"
-    if not any(map(_requires_grad, parameters.tensors)):
+    if not any(map(requires_grad, parameters.tensors)):
         cause = "all of them are frozen"
     raise ValueError(f"the loss reaches none of this optimizer's parameters: {cause}")
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradstep.compat.internals import tree_map_only
+from gradstep.compat.internals import make_subclass, tree_map_only
+from gradstep.compat.wrappers import has_process_group
 from gradstep.step.backward import set_grads
 
 # Gives the true gradient of the parameter at an index, or None if it is gone.
@@ -84,9 +85,19 @@ class Placeholders:
     def _new(self, like: Tensor, is_wanted: bool, row: int, lookup: Lookup) -> Placeholder | None:
         if not is_wanted and (torch.nn.parameter.is_lazy(like) or not like.requires_grad):
             return None
-        # The few calls that go around a subclass, such as `x.data = p.grad`, must find real memory.
-        nan = torch.full((), torch.nan, dtype=like.grad_dtype or like.dtype, device=like.device)
-        new = nan.expand(like.shape).as_subclass(Placeholder)
+        new: Placeholder = make_subclass(Placeholder, _stand_in(like))
         new.lookup, new.row = weakref.WeakMethod(lookup), row
         new.owner, new.maker = id(like), id(self)
         return new
+
+
+def _stand_in(like: Tensor) -> Tensor:
+    """What the few calls that go around a subclass find, such as `x.data = p.grad`.
+
+    torch refuses a sparse tensor there. Other devices have none, and DDP compares the memory of a
+    `.grad` with that of its buckets, so these get memory that holds a NaN.
+    """
+    options: dict[str, Any] = {"dtype": like.grad_dtype or like.dtype, "device": like.device}
+    if (like.is_cpu or like.is_cuda) and not has_process_group():
+        return torch.empty(like.shape, layout=torch.sparse_coo, **options)
+    return torch.full((), torch.nan, **options).expand(like.shape)

@@ -1,17 +1,19 @@
 """The gradients between a first `backward` and the step, and what `.grad` shows of them.
 
 `.grad` shows the true, averaged gradient, so that clipping, logging and `zero_grad` work as they do
-in torch. After a single unscaled pass, that is autograd's own tensor. Otherwise it would cost a
-pass over memory, so `.grad` holds a placeholder, and the first use of any placeholder pays for it.
+in torch. After a single unscaled pass on the CPU, that is autograd's own tensor. Otherwise it would
+cost a pass over memory, or a wait for the device to learn whether the user has zeroed it. So
+`.grad` holds a placeholder, and the first use of any placeholder pays for it.
 """
 
 from collections.abc import Sequence
 from itertools import compress
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from gradstep.compat import dtensor
 from gradstep.compat.internals import foreach_mul_, version_of
@@ -24,6 +26,7 @@ from gradstep.step.players import Registry
 _CONTENDED = "two optimizers have each accumulated a gradient for it"
 _UNCOUNTED = "no backward call has counted its examples yet"
 _EDITED = -1  # no sum of versions
+_is_cpu = attrgetter("is_cpu")
 
 
 class Window:
@@ -35,6 +38,7 @@ class Window:
         self.shown: list[Tensor | None] = []  # what we put in each `.grad`. Empty while hidden.
         self._is_real = False  # whether those are the gradients themselves
         self._versions = 0  # their sum, when they were shown
+        self._had_values: bool | Tensor = False  # and whether any was not zero
         self._foreign: set[int] = set()  # where `.grad` is another optimizer's
         self._placeholders = Placeholders()
 
@@ -46,10 +50,12 @@ class Window:
 
     def vacate(self) -> Sequence["Window"]:
         """Takes this window and its rivals out of `.grad`. Returns them, for `reopen`."""
-        was_edited = self.read() is not None and self.was_edited()
+        self.read()
+        was_real, was_edited = self._is_real, self.was_edited()
         hidden = hide_all([self, *self.rivals()])
-        # `zero_grad(set_to_none=False)` starts afresh, too.
-        if was_edited and self.gradients and _are_zero(self.gradients.tensors):
+        # Zeroing starts afresh, too. No version counts a write through `.data`.
+        is_zero = was_real and self.gradients and not _has_values(self.gradients.tensors)
+        if is_zero and (was_edited or self._had_values):
             self.gradients = None
         return hidden
 
@@ -134,9 +140,10 @@ class Window:
                 "step. To differentiate another loss, use opt.backward."
             )
         now = list(map(grad_of, gradients.parameters))
-        gradients.own()
-        if tensors := [tensor for tensor in gradients.tensors if tensor is not None]:
-            foreach_mul_(tensors, gradients.unscale())
+        if not _is_true(gradients):
+            gradients.own()
+            if tensors := [tensor for tensor in gradients.tensors if tensor is not None]:
+                foreach_mul_(tensors, gradients.unscale())
         gradients.unit = gradients.examples
         gradients.give_up_buffers()
         for i, (parameter, grad) in enumerate(zip(gradients.parameters, now, strict=True)):
@@ -162,9 +169,7 @@ class Window:
             self._foreign = {
                 i for i, x in enumerate(now) if type(x) not in (Placeholder, type(None))
             }
-        if gradients.unit == gradients.examples and not (
-            gradients.owned or self._obstacle(gradients)
-        ):
+        if _is_true(gradients) and all(map(_is_cpu, parameters)) and not self._obstacle(gradients):
             self._mark_real(gradients)
             ours = [tensor is not None for tensor in self.shown]
             return restore_grads(compress(parameters, ours), compress(self.shown, ours))
@@ -177,6 +182,7 @@ class Window:
             self.shown[i] = None
         gradients.borrowed, gradients.owned = True, False
         self._is_real, self._versions = True, _sum_of_versions(self.shown)
+        self._had_values = _has_values(gradients.tensors)
 
     def hide(self) -> None:
         if self.shown and self.gradients is not None:
@@ -219,5 +225,14 @@ def _sum_of_versions(tensors: list[Tensor | None]) -> int:
     return sum(map(version_of, [tensor for tensor in tensors if tensor is not None]))
 
 
-def _are_zero(tensors: list[Tensor | None]) -> bool:
-    return not any(dtensor.local(x).to_dense().any() for x in tensors if x is not None)
+def _is_true(gradients: Gradients) -> bool:
+    """Whether autograd's own tensors are the true gradient."""
+    return gradients.unit == gradients.examples and not gradients.owned
+
+
+def _has_values(tensors: list[Tensor | None]) -> bool | Tensor:
+    """On the CPU the smallest tensor nearly always answers. A device answers without a wait."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    if all(map(_is_cpu, present)):
+        return any(dtensor.local(x).to_dense().any() for x in sorted(present, key=Tensor.numel))
+    return get_total_norm([dtensor.local(x).detach().to_dense() for x in present], 1) != 0
