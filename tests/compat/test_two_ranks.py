@@ -349,6 +349,34 @@ def a_full_state_resumes(_, broadcast):
     assert_goes_on_unbroken(fsdp, model, optimizer, 3)
 
 
+MESHES = dict(fsdp=fsdp, replicated=partial(hybrid, shape=(2, 1)))
+MODERN = gs.Muon, gs.Adafactor, gs.LAMB, gs.SOAP, gs.NAdam, gs.ScheduleFreeAdamW
+
+
+@check(**{f"{kind.__name__} {x}": (kind, MESHES[x]) for kind in MODERN for x in MESHES})
+def tensor_rules_and_scalar_state_equal_one_process_and_resume(folder, kind, wrap):
+    def build(wrap, seed=0):
+        model = wrap(make_model(torch.float64, seed))
+        trained = [p for p in model.parameters() if p.ndim > 1 or kind is not gs.Muon]
+        average = None if kind is gs.ScheduleFreeAdamW else 0.5
+        return model, kind(trained, lr=0.02, weight_decay=0.1, average=average, skip_spikes=6)
+
+    def averages(model, optimizer):
+        with optimizer.averaged():
+            return weights(model)
+
+    unbroken, resumed, alone = build(wrap), build(wrap, seed=1), build(lambda model: model)
+    train(*unbroken, range(2), by_minimize)
+    dcp.save(*unbroken, folder)
+    dcp.load(*resumed, folder)
+    for pair in unbroken, resumed:
+        train(*pair, range(2, 4), by_minimize)
+    train(*alone, range(4), by_minimize)
+    assert_same_run(snapshot(*resumed), snapshot(*unbroken))
+    assert_close(snapshot(*resumed)[0], snapshot(*alone)[0])
+    assert_close(averages(*resumed), averages(*alone))
+
+
 @check()
 def stateless_sgd_resumes_its_schedule(folder):
     def build(seed):

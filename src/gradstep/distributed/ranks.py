@@ -1,6 +1,7 @@
 """The small collectives of a process group. Nothing that travels is a pickle."""
 
 import os
+import re
 import threading
 import time
 import zlib
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _PATIENCE = 2.0  # seconds that a rank which has failed waits for the others to hear of it
+_ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")  # in the repr of a function, which a setting may be
 
 
 class SharedError(RuntimeError):
@@ -20,7 +22,7 @@ class SharedError(RuntimeError):
 
 def digest(value: object) -> int:
     """A number that stands for `value` in a message, the same in every process."""
-    return zlib.crc32(repr(value).encode())
+    return zlib.crc32(_ADDRESS.sub("", repr(value)).encode())
 
 
 def join_torchrun() -> None:

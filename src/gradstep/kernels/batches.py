@@ -6,7 +6,7 @@ finishes the update. Batches take turns in the same memory, which is small enoug
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -26,12 +26,12 @@ _ALIGNMENT = 16  # elements
 class Team(Protocol):
     """Ranks that all hold the same rows, and divide the costly calls among them."""
 
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    def start_broadcast(self, tensor: Tensor, rank: int) -> Callable[[], Any]:
-        """Returns the function that waits for it."""
+    rank: int
+    size: int
+    rounds_alike: bool  # whether torch gives the same bits on all of them
+
+    def share(self, results: Sequence[tuple[Tensor, int]]) -> None:
+        """Gives each flat tensor the values that it has on its rank. Raises if one has failed."""
 
 
 class Batch:
@@ -42,9 +42,9 @@ class Batch:
         self._length = -(-len(rows) * weight.numel() // _ALIGNMENT) * _ALIGNMENT  # of a stack
         self.room_needed = self._length * sum(len(call.columns) for call in self.calls)
         self.room_kind = weight.device, working_dtype(weight.dtype)
-        # A function with state of its own must run wherever that state is.
-        self.can_be_shared = all(c.callee.costly and not c.callee.state for c in self.calls)
-        self.cost = self._length * min(weight.shape[:1].numel(), weight.shape[1:].numel())
+        self.can_be_shared = _can_be_shared(first)
+        shape = first.parameter.shape  # not the shard's, so that all ranks take one order
+        self.cost = len(rows) * shape.numel() * min(shape[:1].numel(), shape[1:].numel())
 
     def settle_in(self, room: Tensor) -> None:
         rows, weight = self._rows, self._first.weight
@@ -134,7 +134,7 @@ class Batches:
     ) -> None:
         self._inputs, self._team = inputs, team
         ranks = team.size if team else 1
-        batches = sorted(_split(rows, inputs, ranks), key=lambda batch: -batch.cost)
+        batches = sorted(_split(rows, inputs, team), key=lambda batch: -batch.cost)
         shared = [batch for batch in batches if team and batch.can_be_shared]
         self._rounds = [(shared[i : i + ranks], True) for i in range(0, len(shared), ranks)]
         self._rounds += [([batch], False) for batch in batches if batch not in shared]
@@ -153,29 +153,28 @@ class Batches:
     def update(self, norm: float | Tensor, begin: Launch) -> None:
         """Calls `begin` before it changes anything."""
         # Kernels on a GPU skip by themselves, but only the host can keep a function's state still.
-        if (self._has_state or type(norm) is float) and not float(norm) <= self._inputs.limit[0]:
+        team = self._team
+        follows_first = team is not None and not team.rounds_alike  # or their weights would drift
+        must_know = self._has_state or follows_first or type(norm) is float
+        if must_know and not float(norm) <= self._inputs.limit[0]:
             return
         for batches, is_shared in self._rounds:
             active = {seat: batch for seat, batch in enumerate(batches) if not batch.is_idle()}
             with torch.autocast(batches[0].room_kind[0].type, enabled=False):
                 for seat, batch in active.items():
-                    if not (is_shared and self._team) or seat == self._team.rank:
+                    if not (is_shared and team) or seat == team.rank:
                         batch.call(norm)
-            if is_shared and self._team:
-                waits = [
-                    self._team.start_broadcast(batch.flat[call.columns[0]], seat)
-                    for seat, batch in active.items()
-                    for call in batch.calls
-                ]
-                for wait in waits:
-                    wait()
+            if team and active and (is_shared or follows_first):
+                team.share(
+                    [(b.flat[c.columns[0]], seat) for seat, b in active.items() for c in b.calls]
+                )
             begin()
             for batch in active.values():
                 batch.finish(norm)
 
 
 def _split(
-    rows: Mapping[int, tuple[Row, type[Executor]]], inputs: Inputs, ranks: int
+    rows: Mapping[int, tuple[Row, type[Executor]]], inputs: Inputs, team: Team | None
 ) -> list[Batch]:
     alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for i, (row, kind) in rows.items():
@@ -185,11 +184,18 @@ def _split(
     batches = []
     for indices in alike.values():
         row, kind = rows[indices[0]]
-        most = max(1, BATCH_SIZE[row.weight.is_cpu] // max(1, row.parameter.numel()))
+        size = BATCH_SIZE[row.weight.is_cpu or bool(team and not team.rounds_alike)]
+        most = max(1, size // max(1, row.parameter.numel()))
+        ranks = team.size if team and _can_be_shared(row) else 1
         count = min(len(indices), math.ceil(len(indices) / most / ranks) * ranks)
         parts = (indices[first::count] for first in range(count))
         batches += [Batch({i: rows[i][0] for i in part}, kind, inputs) for part in parts]
     return batches
+
+
+def _can_be_shared(row: Row) -> bool:
+    """A function with state of its own must run wherever that state is."""
+    return all(c.callee.costly and not c.callee.state for c in row.variant.trace().calls)
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:

@@ -35,7 +35,7 @@ from gradstep.step.progress import Progress
 from gradstep.step.report import Report
 from gradstep.step.source import Backward, GradientSource, PrivacyOption
 from gradstep.step.state import Entries, State
-from gradstep.step.strategy import Capability, ReplicasOption, Strategy
+from gradstep.step.strategy import Capability, NamedRule, ReplicasOption, Strategy
 from gradstep.step.suspension import suspension
 from gradstep.step.warning import warn_at_users_line
 from gradstep.step.window import hide_all, windows_on
@@ -499,7 +499,8 @@ class Optimizer(torch.optim.Optimizer):
         ):
             if tensor.requires_grad and not is_lazy(tensor):
                 specs[i].check_shape(tensor, name)
-        strategy.setup(self._engine, [reader.algorithm for reader in self._hyper.readers])
+        names = [reader.algorithm.name for reader in self._hyper.readers]
+        strategy.setup(self._engine, list(map(NamedRule, names, specs)))
         has_fp16 = any(p.dtype is torch.float16 and p.requires_grad for p in parameters.tensors)
         self._warns_of_fp16 = has_fp16 and self._engine.progress.scaler.automatic
         # A GradScaler refuses to unscale fp16, and would skip a step that other ranks wait for.

@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from gradstep.kernels.rule import Rule
 from gradstep.step.accumulator import Accumulator
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
-from gradstep.step.hyperparameters import Hyperparameters
+from gradstep.step.hyperparameters import GroupSpec, Hyperparameters
 from gradstep.step.sharding import Sharding
 from gradstep.step.source import GradientSource, Place
 from gradstep.step.state import Entries
@@ -24,11 +23,11 @@ class Capability(Enum):
     SAVED_GRADIENTS = "between backward and step, an optimizer"
 
 
-class NamedRule(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def rule(self) -> Rule: ...
+class NamedRule(NamedTuple):
+    """That of one parameter group."""
+
+    name: str
+    spec: GroupSpec
 
 
 class Strategy:

@@ -1,6 +1,6 @@
 """What ranks pool beside their gradients: the model at the start, running statistics, state."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +9,8 @@ from gradstep.distributed import model_tensors
 from gradstep.distributed.all_reduce.buckets import Bucket, runs
 from gradstep.distributed.all_reduce.partition import ShardSpec
 from gradstep.distributed.ranks import Ranks, digest
-from gradstep.kernels.element import new_like
 from gradstep.step.running_statistics import StatisticsGuard
+from gradstep.step.specs import StateSpec
 from gradstep.step.state import Entries
 
 
@@ -51,18 +51,21 @@ def average_statistics(ranks: Ranks, guard: StatisticsGuard, weights: Sequence[f
 
 @torch.no_grad()
 def gather_state(
-    ranks: Ranks, specs: Mapping[Tensor, ShardSpec], entries: Entries, keys: Collection[str]
+    ranks: Ranks,
+    specs: Mapping[Tensor, ShardSpec],
+    entries: Entries,
+    wanted: Sequence[tuple[Tensor, StateSpec]],
 ) -> Entries:
-    """A copy of `entries` in which the tensors under `keys` are whole."""
+    """A copy of `entries` in which the `wanted` state of these parameters is whole."""
     result = {parameter: dict(entry) for parameter, entry in entries.items()}
-    for key in keys:
-        parameters = [p for p, entry in entries.items() if entry.get(key) is not None]
-        wholes = list(map(new_like, parameters))
-        for parameter, whole in zip(parameters, wholes, strict=True):
-            specs[parameter].piece(whole, ranks.rank).copy_(entries[parameter][key])
-            result[parameter][key] = whole
-        for run in runs(enumerate(wholes), sharded=True):
-            bucket = Bucket({i: parameters[i] for i in run}, wholes[run[0]].dtype, ranks, specs)
-            bucket.start_gather(wholes)
-            bucket.finish_gather(wholes)
+    cuts = {}
+    for parameter, state in wanted:
+        whole = result[parameter][state.name] = state.empty(parameter)
+        cuts[whole] = specs[parameter]
+        specs[parameter].piece(whole, ranks.rank).copy_(entries[parameter][state.name])
+    wholes = list(cuts)
+    for run in runs(enumerate(wholes), sharded=True):
+        bucket = Bucket({i: wholes[i] for i in run}, wholes[run[0]].dtype, ranks, cuts)
+        bucket.start_gather(wholes)
+        bucket.finish_gather(wholes)
     return result

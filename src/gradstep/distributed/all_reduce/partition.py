@@ -1,7 +1,7 @@
 """Which rank updates which part of each parameter, under `shard=True`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class ShardSpec(NamedTuple):
 class Partition(Sharding):
     """Large tensors are cut evenly. Small ones go whole to the rank that has least.
 
+    So do those that a rule needs whole, the largest first.
     A parameter keeps its owners while it keeps its shape, so state never has to move.
     """
 
@@ -45,6 +46,7 @@ class Partition(Sharding):
         super().__init__(ranks.size)
         self._ranks = ranks
         self.specs: dict[Tensor, ShardSpec] = {}
+        self._indivisible: Collection[Tensor] = ()
         self.owes_statistics = False  # whether the other ranks will wait for ours, in pass 1
         # Frozen parameters have no state, so they must not count against those that do.
         self._loads = {trainable: [0] * ranks.size for trainable in (True, False)}
@@ -73,17 +75,31 @@ class Partition(Sharding):
     def knows(self, parameter: Tensor) -> bool:
         return parameter in self.specs and self.specs[parameter].shape == parameter.shape
 
+    def keep_whole(self, names: Mapping[Tensor, str]) -> None:
+        """Comes before `admit`. A parameter that is already cut cannot be joined again."""
+        for parameter, name in names.items():
+            if self.knows(parameter) and self.specs[parameter].owner is None:
+                raise RuntimeError(
+                    f"the rule of {name} now needs the whole tensor, which shard=True has cut. "
+                    "Build a new optimizer with the new settings, and load this one's state."
+                )
+        self._indivisible = names.keys()
+
     def admit(self, parameters: Sequence[Tensor]) -> None:
         for kind, loads in self._loads.items():
             new = [p for p in parameters if p.requires_grad == kind and not self.knows(p)]
             # No whole tensor unbalances the ranks by more than a sixteenth of a share.
             small = min(_ALWAYS_CUT, sum(map(Tensor.numel, new)) / (16 * self.replicas))
+            whole = [p for p in new if p in self._indivisible]
+            for parameter in sorted(whole, key=Tensor.numel, reverse=True):
+                self.specs[parameter] = self._deal(parameter, loads, is_whole=True)
+            new = [p for p in new if p not in self._indivisible]
             for parameter in sorted(new, key=lambda p: p.numel() <= small):
                 self.specs[parameter] = self._deal(parameter, loads, parameter.numel() <= small)
 
-    def _deal(self, parameter: Tensor, loads: list[int], is_small: bool) -> ShardSpec:
+    def _deal(self, parameter: Tensor, loads: list[int], is_whole: bool) -> ShardSpec:
         shape, ranks = parameter.shape, self.replicas
-        if is_small or parameter.numel() < 2:
+        if is_whole or parameter.numel() < 2:
             owner = loads.index(min(loads))
             loads[owner] += parameter.numel()
             return ShardSpec(tuple(shape), owner)

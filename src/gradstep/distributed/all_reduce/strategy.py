@@ -18,6 +18,7 @@ from gradstep.distributed.all_reduce.overlap import Overlapped, is_worth_overlap
 from gradstep.distributed.all_reduce.partition import Partition
 from gradstep.distributed.all_reduce.protocol import Exchange
 from gradstep.distributed.all_reduce.reducer import Reducer
+from gradstep.distributed.all_reduce.team import RankTeam
 from gradstep.distributed.header import TOLD, Header, agree, tell, telling
 from gradstep.distributed.ranks import Ranks, as_message, digest, join_torchrun
 from gradstep.kernels import checks
@@ -25,7 +26,7 @@ from gradstep.kernels.gradient_column import check_gradients
 from gradstep.step.accumulator import PER_REPLICA, Accumulator
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
-from gradstep.step.hyperparameters import Hyperparameters
+from gradstep.step.hyperparameters import GroupSpec, Hyperparameters
 from gradstep.step.sharding import Sharding
 from gradstep.step.source import GradientSource, Place
 from gradstep.step.state import Entries
@@ -89,9 +90,13 @@ class _Rank(Strategy):
         self.replicas, self._ranks, self._versions = replicas, ranks, versions
         self._partition = Partition(ranks)
         self.sharding = self._partition if replicas.shard else Sharding(ranks.size)
+        self._team = RankTeam(ranks)
         if ranks.size > 1:
+            self.sharding.team = None if replicas.shard else self._team
             self.cannot = {Capability.SAVED_GRADIENTS: "be saved, since each rank has its own"}
         self._version, self._guard, self._layout = -1, checks.TensorGuard([]), 0
+        self._groups: tuple[int, list[GroupSpec]] = -1, []  # with the version that they are for
+        self._group_of: dict[Tensor, GroupSpec] = {}
         self._reducer: Reducer | None = None
         self._travelling: list[bool] = []  # which parameters the reducer carries
         self._exchange: Exchange | None = None  # from the header to the trailer
@@ -117,7 +122,9 @@ class _Rank(Strategy):
         _, *everywhere = map(all, zip(*rows, strict=True))
         self._frozen = dict(compress(tensors.items(), everywhere))
         self.place, self._must_compare = Place(ranks.rank, ranks.size, int(token)), True
+        self._team.compare_machines(parameters.tensors)
         self._version = -1
+        self._follow_groups([rule.spec for rule in rules])
         self._follow_parameters()
 
     def source(self) -> GradientSource:
@@ -139,12 +146,14 @@ class _Rank(Strategy):
 
     def reduce(self, gradients: Gradients | None, hyper: Hyperparameters) -> Gradients | None:
         parameters = self.engine.parameters
+        if (parameters.version, hyper.groups) != self._groups:
+            self._follow_groups(hyper.groups)
         if gradients is not None and gradients.borrowed:
             check_gradients(gradients.tensors, parameters.tensors, parameters.names)
         if (exchange := self._exchange or self._open(gradients)) is None:
             return None
-        groups = [(group.flags, group.state) for group in hyper.groups]
-        settings = digest((hyper.scalars, groups, hyper.averaged))
+        groups = [(group.rule.keywords, group.flags, group.state) for group in hyper.groups]
+        settings = digest((hyper.scalars, groups, hyper.averaged, hyper.skip_spikes))
         progress, was_written = self.engine.progress, any(x.was_written for x in exchange.headers)
         checksum = self._checksums.checksum(progress.updates + progress.skips, was_written)
         total = exchange.finish(gradients and gradients.release(), settings, checksum)
@@ -206,7 +215,7 @@ class _Rank(Strategy):
             self._reducer, self._travelling = None, travelling
         if self._reducer is None:
             specs = self._partition.specs if self.replicas.shard else None
-            squares = self._ranks.size > 1 and any(each.rule.reads_spread for each in self.rules)
+            squares = self._ranks.size > 1 and any(x.spec.rule.reads_spread for x in self.rules)
             self._reducer = Reducer(
                 parameters, travelling, self._ranks, specs, squares, self.replicas.shared_memory
             )
@@ -238,6 +247,16 @@ class _Rank(Strategy):
         dense = {tensor: name for tensor, name in names.items() if tensor.layout is torch.strided}
         self._checksums = WeightChecksums(dense, self._versions)
 
+    def _follow_groups(self, groups: list[GroupSpec]) -> None:
+        parameters = self.engine.parameters
+        group_of = {
+            p: groups[i] for p, i in zip(parameters.tensors, parameters.groups, strict=True)
+        }
+        if self.replicas.shard:  # a tensor function needs all of its parameter on one rank
+            names = zip(parameters.tensors, parameters.names, strict=True)
+            self._partition.keep_whole({p: name for p, name in names if group_of[p].trace().calls})
+        self._groups, self._group_of = (parameters.version, groups), group_of
+
     # Checkpoints
 
     def full_state(self, keys: Collection[str] | None, is_idle: bool) -> Entries:
@@ -246,13 +265,17 @@ class _Rank(Strategy):
             return entries
         with telling(self._ranks):
             self._follow_parameters()
-        states = (name for each in self.rules for name in each.rule.states)
-        keys = keys or ["master", "average", *dict.fromkeys(states)]
-        held = {p: entries[p] for p in self.engine.parameters.tensors if p in entries}
-        header, tensors = self._header(f"gather {list(keys)}"), self.engine.parameters.tensors
-        stored = [held.get(p, {}).get(key) is not None for p in tensors for key in keys]
+        parameters, wanted, stored = self.engine.parameters, [], []
+        held = {p: entries[p] for p in parameters.tensors if p in entries}
+        for row, p in enumerate(parameters.tensors):
+            group = self._group_of.get(p, self.rules[0].spec)
+            for key, spec in (group.columns() | group.shaped(p)).items() if p in held else ():
+                if held[p].get(key) is not None and (not keys or key in keys):
+                    wanted.append((p, spec))
+                    stored.append((row, key))
+        header = self._header(f"gather {keys}")
         agree(self._ranks, header._replace(layout=digest((header.layout, stored))))
-        return model_sync.gather_state(self._ranks, self._partition.specs, held, keys)
+        return model_sync.gather_state(self._ranks, self._partition.specs, held, wanted)
 
     def after_load(self) -> bool:
         self._has_loaded = self._must_compare = True

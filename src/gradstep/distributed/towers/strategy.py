@@ -66,7 +66,7 @@ class _OnTowers(Strategy):
 
     def _keeps_apart(self) -> bool:
         """Whether a rule reads the towers' spread. A later group may bring one."""
-        return bool(self._copies) and any(each.rule.reads_spread for each in self.rules)
+        return bool(self._copies) and any(each.spec.rule.reads_spread for each in self.rules)
 
     def sync(self) -> None:
         for replica in self._copies:
