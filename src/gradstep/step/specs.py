@@ -85,7 +85,7 @@ class ShapedSpec(StateSpec):
         return type(tensor) is Tensor and (tensor.shape, tensor.dtype, tensor.device) == wanted
 
     def whole_shape(self, parameter: Tensor) -> tuple[int, ...]:
-        return self.shape
+        return self._shape_for(parameter)
 
     def empty(self, weight: Tensor) -> Tensor:
         dtype = working_dtype(weight.dtype)
