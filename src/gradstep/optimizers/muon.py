@@ -2,11 +2,15 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from gradstep.aliases import Group, Rate
 from gradstep.optim.optimizer import Optimizer
 from gradstep.optim.patterns import Pattern
+from gradstep.optim.selection import as_groups
 from gradstep.optimizers.namesakes import AdamW
-from gradstep.optimizers.routing import Role, split_by_role
+from gradstep.optimizers.roles import Role
+from gradstep.optimizers.routing import as_list, split_by_role
 from gradstep.rules import muon
 
 
@@ -68,6 +72,7 @@ class MuonAdamW(Optimizer):
         momentum, cautious: Muon's.
         betas, eps: AdamW's.
         muon, adamw: Patterns, as `gs.select` takes them, for parameters that must get that rule.
+            Where both match, `adamw` holds. Vectors always get AdamW.
     """
 
     rule = muon.muon
@@ -95,18 +100,32 @@ class MuonAdamW(Optimizer):
             cautious=cautious,
         )
         self._overruled = muon, adamw
-        super().__init__(params, defaults, **options)
+        super().__init__(self._route(as_groups(params), defaults, []), defaults, **options)
 
     def parts_of(self, group: Group) -> list[Group]:
         if "rule" in group:
             return [group]
-        settings = {k: v for k, v in (self.defaults | group).items() if k != "param_names"}
-        # Muon's floor is far lower than torch's, so that a strong clip cannot shrink its update.
-        matrices = {"rule": Muon, "adjust_lr_fn": "match_rms_adamw"} | settings | {"eps": 1e-30}
-        groups = {
-            Role.MATRIX: matrices,
-            Role.STACK: matrices | {"stacked": True},
-            Role.OTHER: settings | {"rule": AdamW},
-        }
-        parts = split_by_role(group["params"], *self._overruled)
-        return [groups[role] | {"params": params} for role, params in parts.items()]
+        earlier = [parameter for each in self.param_groups for parameter in each["params"]]
+        return self._route([group], self.defaults, earlier)
+
+    def _route(self, groups: list[Group], defaults: Group, earlier: list[Tensor]) -> list[Group]:
+        if not all(isinstance(group, dict) and "params" in group for group in groups):
+            raise TypeError("a group is a dict with the key 'params'")
+        # A generator can be read only once.
+        groups = [group | {"params": as_list(group["params"])} for group in groups]
+        routed, splits = [], split_by_role(groups, earlier, *self._overruled)
+        for group, parts in zip(groups, splits, strict=True):
+            if "rule" in group:
+                routed.append(group)
+            else:
+                settings = {k: v for k, v in (defaults | group).items() if k != "param_names"}
+                routed += [_settings(role, settings) | {"params": x} for role, x in parts.items()]
+        return routed
+
+
+def _settings(role: Role, given: Group) -> Group:
+    if role is Role.OTHER:
+        return given | {"rule": AdamW}
+    usual = {"rule": Muon, "adjust_lr_fn": "match_rms_adamw", "stacked": role is Role.STACK}
+    # This floor is far lower than torch's, so that a strong clip cannot shrink the update.
+    return usual | given | {"eps": 1e-30}
