@@ -31,8 +31,10 @@ bench: .venv/bench-ready
 	.venv/bin/pip install --quiet $(TORCH) --editable '.[recipes]'
 	touch $@
 
+# The tests use only timm's optimizers, which do without its torchvision.
 .venv/dev-ready: .venv/demo-ready requirements-dev.txt
 	.venv/bin/pip install --quiet $(TORCH) --requirement requirements-dev.txt
+	.venv/bin/pip install --quiet --no-deps timm==1.1.0
 	touch $@
 
 .venv/bench-ready: .venv/dev-ready

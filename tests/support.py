@@ -23,8 +23,25 @@ RULES = {
     "TFRMSprop": dict(momentum=0.9, centered=True),
     "GlowAdamax": dict(weight_multiplier=0.99),
     "GlowAdam2": dict(betas=(0.5, 0.9)),
+    "Muon": dict(momentum=0.8, cautious=True),
+    "MuonAdamW": dict(weight_decay=0.1, momentum=0.8, betas=(0.8, 0.9)),
+    "Adafactor": dict(weight_decay=0.1, eps=(1e-9, 1e-3), d=1.1),
+    "LAMB": dict(weight_decay=0.1),
+    "SOAP": dict(weight_decay=0.1, precondition_frequency=2),
+    "ScheduleFreeAdamW": dict(weight_decay=0.1, warmup_steps=2),
+    "NAdam": dict(weight_decay=0.1, momentum_decay=0.5),
+    "RAdam": dict(weight_decay=0.1, decoupled_weight_decay=True),
+    "Adadelta": dict(weight_decay=0.1, eps=1e-2),
+    "SparseAdam": dict(betas=(0.8, 0.9)),
 }
+# How many times more a rule may be off: these magnify the rounding in a matrix's weak directions.
+ROUNDING = {"Muon": 10, "MuonAdamW": 10, "SOAP": 100}
 HALVES = [torch.float16, torch.bfloat16]
+
+
+def is_matrix(name, parameter):
+    """A pattern with which `MuonAdamW` routes by shape alone, as its reference does."""
+    return parameter.ndim > 1
 
 
 def mlp(dtype=torch.float32, norm=False):

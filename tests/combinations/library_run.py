@@ -4,7 +4,7 @@ import copy
 from functools import partial
 
 from scenario import EXAMPLES, LOT_SIZE, OVERWRITTEN, STEPS
-from support import through_disk
+from support import is_matrix, through_disk
 from torch.utils.data import default_collate
 
 import gradstep as gs
@@ -58,10 +58,12 @@ class Run:
         groups = [
             {"params": gs.select(self.model, *names), "lr": lr} for names, lr in player.groups
         ]
+        if rule == "MuonAdamW":
+            settings = settings | {"muon": is_matrix}
         for group in groups:
             if form == "bare":
                 group["params"] = list(group["params"])
-            elif form == "by group":
+            elif form == "by group" and rule != "MuonAdamW":
                 group |= {"rule": player.rule, **player.settings}
                 rule, settings = "Lion", {}
         return gs.optimizer(

@@ -17,11 +17,12 @@ STEPS = 6
 EXAMPLES, LOT_SIZE = 7, 3  # of a private run, which now and then draws an empty lot
 OVERWRITTEN = 3.0  # far from where any weight starts, so that no master rounds to it
 
+# The matrices are nearly square, since only then are SOAP's bases unique.
 LAYOUTS = {
-    "plain": lambda new: new(5, 7),
+    "plain": lambda new: new(6, 7),
     "scalar": lambda new: new(()),
     "empty": lambda new: new(0, 3),
-    "transposed": lambda new: new(6, 3).T,
+    "transposed": lambda new: new(4, 5).T,
     "channels_last": lambda new: new(2, 4, 2, 3).permute(0, 3, 1, 2),
     "unaligned": lambda new: new(40)[3:],
     "gaps": lambda new: new(3, 8)[:, ::2],
@@ -171,7 +172,12 @@ def draw(seed, label="", *, replicas=1, private=False, overlap=True, ways=None):
 
 
 def _draw_player(random, scenario, rule, names):
+    if rule == "Muon":  # which takes only matrices
+        matrices = [name for name in names if LAYOUTS[name](torch.empty).ndim > 1]
+        rule, names = (rule, matrices) if {*matrices} - scenario.frozen else ("MuonAdamW", names)
     settings = random.choice([RULES[rule], RULES[rule], {}])
+    if rule == "Adafactor":  # whose default depends on each weight's dtype
+        settings = settings | {"eps": RULES[rule]["eps"]}
     if rule == "GlowAdam2":
         settings = settings | {"scale_beta2": random.random() < 0.5}
     parts = random.choice([[names], [names[:1], names[1:]]])

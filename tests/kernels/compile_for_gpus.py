@@ -37,14 +37,24 @@ def describe(kernel, architecture, **constants):
     }
 
 
+def variant_of(name, dtype):
+    opt = gs.optimizer(name, [torch.zeros(2, 2)], **RULES[name])
+    (layout,) = opt._prepare().groups
+    return Variant(layout.rule, layout.flags, dtype, True)
+
+
 def programs():
-    for name, settings in RULES.items():
-        opt = gs.optimizer(name, [torch.zeros(1)], **settings)
-        (layout,) = opt._prepare().groups
-        for dtype in TRAINABLE:
-            yield f"{name} {dtype}", Variant(layout.rule, layout.flags, dtype, True).program(dtype)
+    """Each rule takes two dtypes, by turns, since loads and stores are the same for all rules."""
+    for i, name in enumerate(RULES):
+        for dtype in TRAINABLE[i % 2 :: 2]:
+            variant = variant_of(name, dtype)
+            last = len(variant.trace().calls)
+            for stage in range(last):
+                before_call = variant._replace(stage=stage, averaged=False)
+                yield f"{name} {dtype} stage {stage}", before_call.program(dtype)
+            yield f"{name} {dtype}", variant._replace(stage=last).program(dtype)
     for dtype in HALF:
-        variant = Variant(layout.rule, layout.flags, dtype, True)
+        variant = variant_of("GlowAdam2", dtype)
         yield f"accumulated {dtype}", variant.program(torch.float32)
         yield f"idle {dtype}", variant.program(None)
     custom = Variant(Rule.read(every_operation, {}), (), torch.float32, False)

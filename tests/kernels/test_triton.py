@@ -30,7 +30,7 @@ WITHOUT_INTERPRETER = os.environ | {"TRITON_INTERPRET": "0"}
 gpu = pytest.mark.gpu
 
 
-def test_every_rule_and_dtype_compiles_with_wide_accesses():
+def test_every_stage_of_every_rule_compiles_with_wide_accesses():
     program = Path(__file__).with_name("compile_for_gpus.py")
     env = WITHOUT_INTERPRETER | {"PYTHONPATH": os.pathsep.join(sys.path)}
     compilers = [
@@ -39,7 +39,8 @@ def test_every_rule_and_dtype_compiles_with_wide_accesses():
     ]
     for output in [compiler.communicate()[0] for compiler in compilers]:
         kernels = json.loads(output)
-        assert len(kernels) == 4 * len(RULES) + 10
+        staged = [name for name in kernels if "stage" in name]
+        assert (len(kernels) - len(staged), len(staged)) == (2 * len(RULES) + 10, 2 * 5)
         for name, ptx in kernels.items():
             assert ptx["wide loads"] >= ptx["loads"], name
             assert ptx["wide stores"] >= ptx["stores"], name

@@ -31,7 +31,8 @@ def setup(dtype=torch.float32, rule=gs.SGD, options=(), **settings):
     torch.manual_seed(0)
     privacy = gs.Privacy(**dict(examples=40, lot_size=10, clip=1, noise=2) | settings)
     model = mlp(dtype)
-    return model, rule(model, privacy=privacy, **dict(options)), privacy
+    params = gs.select(model, "weight") if rule is gs.Muon else model
+    return model, rule(params, privacy=privacy, **dict(options)), privacy
 
 
 def train(model, opt, privacy, steps):

@@ -6,8 +6,10 @@ from reference_rules import reference
 from support import (
     CLASSES,
     HALVES,
+    ROUNDING,
     RULES,
     assert_identical,
+    is_matrix,
     linear_loss,
     precise,
     random_gradients,
@@ -26,8 +28,11 @@ def test_the_matrix_lists_every_rule():
 
 
 def build(rule, dtype, backend):
-    model = nn.ParameterList(torch.randn(shape).to(dtype) for shape in [(5, 7), (3,)])
+    shapes = [(6, 7), (3, 2) if rule == "Muon" else (3,)]
+    model = nn.ParameterList(torch.randn(shape).to(dtype) for shape in shapes)
     options = dict(clip_norm=CLIP, average=DECAY, loss_scale=8, backend=backend)
+    if rule == "MuonAdamW":
+        options["muon"] = is_matrix
     return model, gs.optimizer(rule, model, lr=LR, **RULES[rule], **options)
 
 
@@ -39,7 +44,8 @@ def test_contracts(rule, dtype, backend):
     exact = [nn.Parameter(p.detach().double().clone()) for p in model]
     averages = [p.detach().clone() for p in exact]
     exact_opt = reference(rule)(exact, lr=LR, **RULES[rule])
-    tolerances = dict(rtol=0, atol=1e-12 if dtype is torch.float64 else 2e-6)
+    slack = (1e-12 if dtype is torch.float64 else 2e-6) * ROUNDING.get(rule, 1)
+    tolerances = dict(rtol=0, atol=slack)
 
     # It follows a float64 reference: clipped or not, and with a parameter that sits a step out.
     for size, used in (1, 2), (0.25, 1), (1, 2):
