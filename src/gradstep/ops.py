@@ -6,10 +6,20 @@ import torch
 from torch import Tensor
 
 from gradstep.kernels.tensor_function import StateShapes, TensorFunction
-from gradstep.kernels.trace import Scalar, Setting, Value, apply, lift
+from gradstep.kernels.trace import (
+    Magnitude,
+    Normalized,
+    Scalar,
+    Setting,
+    Signed,
+    Square,
+    Value,
+    apply,
+    lift,
+)
 
 __all__ = [
-    "Scalar", "Setting", "Value",
+    "Magnitude", "Normalized", "Scalar", "Setting", "Signed", "Square", "Value",
     "abs", "maximum", "minimum", "norm", "on_tensors", "sign", "sqrt", "where",
 ]  # fmt: skip
 

@@ -143,7 +143,7 @@ DAMAGE = {
     "'gradstep' entry is missing": lambda s: s["param_groups"][0].pop("gradstep"),
     "'loss_scale' is missing": lambda s: ours(s).pop("loss_scale"),
     "no 'betas'": lambda s: s["param_groups"][0].pop("betas"),
-    "newer": lambda s: ours(s).update(format_version=2),
+    "newer": lambda s: ours(s).update(format_version=3),
     "updates is -1": lambda s: ours(s).update(updates=-1),
     "saved by Lion": lambda s: ours(s).update(rule="Lion"),
     "eps must be": lambda s: s["param_groups"][0].update(eps=-1),

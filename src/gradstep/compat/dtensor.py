@@ -32,6 +32,21 @@ def local_gradient(gradient: Any, parameter: Any) -> Tensor | None:
     return local(gradient)  # type: ignore[no-any-return]
 
 
+def empty_beside(parameter: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """On the parameter's device, and sharded as that is."""
+    if not is_sharded(parameter):
+        return torch.empty(shape, dtype=dtype, device=parameter.device)
+    from torch.distributed.tensor import empty
+
+    return empty(
+        shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=parameter.placements
+    )
+
+
+def is_cut_by_rows(parameter: Any) -> bool:
+    return all(each.is_replicate() or each.is_shard(0) for each in parameter.placements)
+
+
 def form(parameter: Any) -> object:
     """Equal for DTensors that are cut alike, and on all ranks. None for a plain tensor."""
     if not is_sharded(parameter):

@@ -1,7 +1,6 @@
 """The back end for any device and any layout: each instruction is one torch operation."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradstep.kernels import scalars
 from gradstep.kernels.element import GRADIENT, WEIGHT, upcast
 from gradstep.kernels.executor import Executor, Inputs, Launch, Row
-from gradstep.kernels.trace import Program
-
-_ON_TENSORS: scalars.Operations = scalars.OPERATORS | {"sqrt": torch.sqrt, "where": torch.where}
+from gradstep.kernels.interpreter import evaluate_scalars, run
 
 
 class EagerExecutor(Executor):
@@ -47,8 +43,10 @@ class EagerExecutor(Executor):
                     continue
                 key = id(program), row.group, inputs.counters[index].tobytes()
                 if key not in evaluated:
-                    evaluated[key] = _scalars(program, inputs.leaves(index, row.group, norm))
-                _run(program, dict(evaluated[key]), [gradient, *row.tensors[WEIGHT:]])
+                    evaluated[key] = evaluate_scalars(
+                        program, inputs.leaves(index, row.group, norm)
+                    )
+                run(program, evaluated[key], [gradient, *row.tensors[WEIGHT:]])
 
 
 class EagerSparseExecutor(EagerExecutor):
@@ -77,7 +75,7 @@ class EagerSparseExecutor(EagerExecutor):
                 summed.values(),
                 self.inputs.leaves(self._index, row.group, norm),
             )
-            _run(self._program, _scalars(self._program, leaves), parts)
+            run(self._program, evaluate_scalars(self._program, leaves), parts)
             for column, _ in self._program.stores:
                 if (tensor := row.tensors[column]) is not None:
                     tensor[stored] = parts[column]
@@ -89,39 +87,3 @@ def _relative_sums(gradient: Tensor) -> Tensor:
     largest = magnitudes.max()
     relative = magnitudes / torch.where(largest > 0, largest, 1)
     return torch.stack([relative.square().sum(), relative.sum(), largest])
-
-
-def _scalars(program: Program, leaves: dict[str, Any]) -> dict[int, Any]:
-    return {i: value.item() for i, value in scalars.evaluate(program, leaves).items()}
-
-
-def _run(program: Program, values: dict[int, Any], columns: Sequence[Any]) -> None:
-    device = columns[WEIGHT].device
-
-    def as_tensor(x: Any) -> Tensor:
-        dtype = torch.bool if isinstance(x, bool) else program.work
-        return x if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device)
-
-    results = {result for _, result in program.stores}
-    last_use = {j: i for i, step in enumerate(program.instructions) for j in step.operands}
-    for i, (op, operands, literal, per_element, _) in enumerate(program.instructions):
-        if not per_element:
-            continue
-        arguments = [values[j] for j in operands]
-        if op == "load":
-            # A result is copied, since its column may be overwritten before it is stored.
-            column = columns[literal]
-            values[i] = as_tensor(0.0 if column is None else column).to(
-                program.work, copy=i in results
-            )
-        elif op == "round":
-            values[i] = arguments[0].to(literal).to(program.work)
-        elif op in ("where", "div"):  # with a Python number, torch would round these differently
-            values[i] = _ON_TENSORS[op](*map(as_tensor, arguments))
-        else:
-            values[i] = _ON_TENSORS[op](*arguments)
-        for j in {j for j in operands if last_use[j] == i} - results:
-            del values[j]
-    for index, result in program.stores:
-        if (column := columns[index]) is not None:
-            column.copy_(as_tensor(values[result]))

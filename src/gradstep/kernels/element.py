@@ -1,18 +1,20 @@
 """What pass 2 does to one element: average, unscale, clip, rule, master, cast."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
 from gradstep import ops
+from gradstep.kernels import codecs
 from gradstep.kernels.rule import Rule
 from gradstep.kernels.tensor_function import Call
 from gradstep.kernels.trace import Program, Value, ancestors, apply, as_number, record
 
 # The columns of a table. The rule's own state takes the columns from STATE on, and the spread
 # of the replicas' gradients the one after, if the rule reads it. These are zero where absent.
-# The arguments of its tensor functions come last.
+# Then come the scales of state in 8 bits, and last the arguments of tensor functions.
 GRADIENT, WEIGHT, MASTER, AVERAGE, STATE = range(5)
 # The scalars of a group. The rule's other hyperparameters follow the rate.
 CLIP_NORM, DECAY, RATE = range(3)
@@ -55,6 +57,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     averaged: bool
     stage: int = 0
+    packed: tuple[str, ...] = ()  # the states that are in 8 bits, which "master" may be one of
 
     def program(self, gradient_dtype: torch.dtype | None) -> Program:
         """The update of a row, or, with no `gradient_dtype`, of its average alone."""
@@ -66,27 +69,52 @@ class Variant(NamedTuple):
             moved = average + (1 - _scalar(DECAY)) * (self._weight() - average)
             stores[AVERAGE] = self._finite(moved, average)
         calls = trace.calls if gradient_dtype else []
-        columns = calls[-1].columns.stop if calls else self._first_free_column()
-        return record(stores, (gradient_dtype or work, self.dtype, *[work] * (columns - 2)), work)
+        (_, *own), scales = self.storage()
+        dtypes = gradient_dtype or work, *own, *(work for call in calls for _ in call.columns)
+        return record(stores, dtypes, work, scales if gradient_dtype else range(0))
+
+    @lru_cache(1024)  # noqa: B019 (a variant holds no tensor)
+    def storage(self) -> tuple[tuple[torch.dtype, ...], range]:
+        """The dtype of each of a row's own columns, and which of them are scales."""
+        work, scales = working_dtype(self.dtype), self._scale_columns()
+        dtypes = [work] * scales.stop
+        dtypes[WEIGHT], dtypes[MASTER] = self.dtype, torch.int8 if "master" in self.packed else work
+        for name, kind in self._kinds().items():
+            dtypes[self._columns()[name][0]] = codecs.KINDS[kind].dtype
+        return tuple(dtypes), scales
 
     def trace(self) -> Trace:
         return trace_of(self._replace(averaged=False, stage=0))
 
-    def _first_free_column(self) -> int:
-        return STATE + len(self.rule.states) + self.rule.reads_spread
+    def _kinds(self) -> dict[str, str]:
+        return {name: kind for name, kind in self.rule.kinds if name in self.packed}
+
+    def _scale_columns(self) -> range:
+        first = STATE + len(self.rule.states) + self.rule.reads_spread
+        return range(
+            first, first + sum(len(codecs.KINDS[x].scales) for x in self._kinds().values())
+        )
+
+    def _columns(self) -> dict[str, list[int]]:
+        """Of each state, followed by those of its scales."""
+        columns, free = (
+            {x: [i] for i, x in enumerate(self.rule.states, STATE)},
+            iter(self._scale_columns()),
+        )
+        for name, kind in self._kinds().items():
+            columns[name] += [next(free) for _ in codecs.KINDS[kind].scales]
+        return columns
 
     def _weight(self) -> Value:
         w = _load(WEIGHT)
         if self.dtype not in HALF:
             return w
+        if "master" in self.packed:
+            return codecs.extended(w, _load(MASTER), self.dtype)
         # A master that no longer rounds to its weight was overtaken by a write from outside.
         master = _load(MASTER)
-        rounded = apply("round", self._saturate(master), literal=self.dtype)
+        rounded = apply("round", saturate(master, self.dtype), literal=self.dtype)
         return ops.where(rounded == w, master, w)
-
-    def _saturate(self, x: Value) -> Value:
-        largest = torch.finfo(self.dtype).max
-        return ops.minimum(ops.maximum(x, -largest), largest)
 
     def _finite(self, new: Value, old: Value) -> Value:
         """An element that would overflow, or become 0 / 0, stays as it is."""
@@ -94,20 +122,28 @@ class Variant(NamedTuple):
         return old if new is old else ops.where(abs(new) <= largest, new, old)
 
     def run(self) -> Trace:
-        rule, w = self.rule, self._weight()
-        old = {name: _load(i) for i, name in enumerate(rule.states, STATE)}
+        rule, w, work = self.rule, self._weight(), working_dtype(self.dtype)
+        columns, kinds = self._columns(), self._kinds()
+        loaded = {name: load_coded(own) for name, own in columns.items()}
+        old = {name: value for name, (value, *_) in loaded.items()}
+        old |= codecs.decode(kinds, loaded, work)
         old |= {name: Value("counter", literal=i) for i, name in enumerate(rule.counters)}
         new_w, new = self._call_rule(w, _final(GRADIENT), old)
-        stores = {i: self._finite(new[x], old[x]) for i, x in enumerate(rule.states, STATE)}
-        w = self._finite(new_w, w)
-        stores |= {MASTER: w, WEIGHT: self._saturate(w)} if self.dtype in HALF else {WEIGHT: w}
+        state = {name: self._finite(new[name], old[name]) for name in columns}
+        stores = {columns[name][0]: value for name, value in state.items()}
+        for name, coded in codecs.encode(kinds, state, work, old["step"]).items():
+            stores.update(zip(columns[name], coded, strict=True))
+        stores[WEIGHT] = w = self._finite(new_w, w)
+        if self.dtype in HALF:
+            stores[WEIGHT] = saturate(w, self.dtype)
+            stores[MASTER] = extra_bits(w, self.dtype) if "master" in self.packed else w
         counters = {i: new[name] for i, name in enumerate(rule.counters) if i}
         for i, value in counters.items():
             if any(x.per_element or x.op == "norm" for x in ancestors([value])):
                 raise TypeError(f"{rule.counters[i]} is a Scalar, so it cannot depend on a tensor")
         values = ancestors(stores.values())
         squares = _squares_gradient(values)
-        stages, calls = _cut_at_calls(values, self._first_free_column())
+        stages, calls = _cut_at_calls(values, self._scale_columns().stop)
         return Trace([*stages, stores], calls, record(counters, (), torch.float64), squares)
 
     def _call_rule(
@@ -168,6 +204,21 @@ def _final(column: int) -> Value:
     # A factor that clips elements near float32's limit is itself too small for float32.
     lift = ops.where(factor < 2.0**-100, 2.0**64, 1)
     return _load(column) * (factor * lift) * (1 / lift)
+
+
+def saturate(x: Value, dtype: torch.dtype) -> Value:
+    largest = torch.finfo(dtype).max
+    return ops.minimum(ops.maximum(x, -largest), largest)
+
+
+def extra_bits(master: Value, dtype: torch.dtype) -> Value:
+    weight = apply("round", saturate(master, dtype), literal=dtype)
+    return codecs.extra_bits(master, weight, dtype)
+
+
+def load_coded(columns: Sequence[int]) -> codecs.Coded:
+    code, *scales = columns
+    return _load(code), *(Value("scale", literal=column, column=True) for column in scales)
 
 
 def _load(column: int) -> Value:

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gradstep.kernels import codecs
+
 
 class Rule(NamedTuple):
     """A function `(w, g, *state, **hyperparameters) -> (w, *state)`, and its signature's parts."""
@@ -17,6 +19,7 @@ class Rule(NamedTuple):
     settings: tuple[str, ...]  # those of the flags that are no bools either
     keywords: tuple[str, ...]
     reads_spread: bool
+    kinds: tuple[tuple[str, str], ...]  # the states that have a codec, each with its annotation
 
     @classmethod
     def read(cls, function: Callable[..., Any], defaults: dict[str, Any]) -> "Rule":
@@ -38,8 +41,10 @@ class Rule(NamedTuple):
         scalars = ["lr"] + [x for x in keywords if x not in ("lr", "step", *flags, *spread)]
         states = tuple(name for name in arguments if name not in counters)
         parts = arguments, states, ("step", *counters), (*scalars,), flags
+        named = ((p.name, _name(p.annotation)) for p in positional[2:])
+        kinds = tuple((name, kind) for name, kind in named if kind in codecs.KINDS)
         settings = tuple(name for name in flags if _name(keywords[name]) == "Setting")
-        return cls(function, *parts, settings, (*keywords,), bool(spread))
+        return cls(function, *parts, settings, (*keywords,), bool(spread), kinds)
 
 
 def _name(annotation: Any) -> str:

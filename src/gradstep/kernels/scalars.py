@@ -15,14 +15,14 @@ OPERATORS: Operations = {
     **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
     "div": operator.truediv,
 }
-_ON_SCALARS: Operations = OPERATORS | {"sqrt": np.sqrt, "where": np.where}
+_ON_SCALARS: Operations = OPERATORS | {"sqrt": np.sqrt, "where": np.where, "floor": np.floor}
 
 
 @np.errstate(all="ignore")  # a branch that `where` does not take may divide by zero
 def evaluate(program: Program, leaves: Mapping[str, Any]) -> dict[int, Any]:
     """By instruction, in float64. `leaves` may hold an array for a number, to do many rows."""
     values: dict[int, Any] = {}
-    for i, (op, operands, literal, per_element, _) in enumerate(program.instructions):
+    for i, (op, operands, literal, per_element, *_) in enumerate(program.instructions):
         if op in leaves:
             values[i] = leaves[op] if literal is None else leaves[op][literal]
         elif op == "constant":

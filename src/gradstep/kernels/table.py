@@ -18,10 +18,11 @@ from torch import Tensor
 from gradstep.kernels import backends, checks, interrupts
 from gradstep.kernels.batches import Batches, Team
 from gradstep.kernels.eager import EagerExecutor
-from gradstep.kernels.element import DECAY, MASTER, working_dtype
+from gradstep.kernels.element import DECAY
 from gradstep.kernels.executor import Executor, Inputs, Launch, Row
 from gradstep.kernels.gradient_column import GradientColumn, check_gradient
 from gradstep.kernels.measurement import Measurement, Part, merge
+from gradstep.kernels.trace import BLOCK
 
 
 class Table:
@@ -147,9 +148,13 @@ class Table:
 
 def _is_flat(row: Row, walkable: set[int]) -> bool:
     """Whether a kernel may walk the row's tensors by one offset, with several threads."""
-    weight = row.weight
-    work = working_dtype(weight.dtype)
-    return id(weight) in walkable and all(
-        t is None or (id(t) in walkable and checks.is_shaped_like(t, weight, work))
-        for t in row.tensors[MASTER:]
-    )
+    weight, (dtypes, scales) = row.weight, row.variant.storage()
+
+    def fits(column: int, t: Tensor) -> bool:
+        if column not in scales:
+            return checks.is_shaped_like(t, weight, dtypes[column])
+        wanted = dtypes[column], weight.device, -(-weight.numel() // BLOCK)
+        return t.is_contiguous() and (t.dtype, t.device, t.numel()) == wanted
+
+    held = ((column, t) for column, t in enumerate(row.tensors) if t is not None)
+    return all(id(t) in walkable and (t is weight or fits(column, t)) for column, t in held)

@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple, NoReturn
 import torch
 
 COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+BLOCK = 256  # elements in a row of memory that share their scales
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
@@ -29,6 +30,9 @@ class Value:
         self.op, self.operands, self.literal = op, operands, literal
         self.per_element: bool = column or any(operand.per_element for operand in operands)
         self.is_condition = op in COMPARISONS
+        # Of those that are no scalars, some are still the same throughout each block.
+        varying = [operand.per_block for operand in operands if operand.per_element]
+        self.per_block: bool = op in ("scale", "block_max") or (not column and all(varying or [0]))
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
@@ -76,6 +80,11 @@ class Value:
 
 # Annotates a state that is one number for the whole parameter, such as a running product.
 Scalar = Annotated[Value, "Scalar"]
+# These annotate the states that `compact=True` may keep in 8 bits.
+Square = Annotated[Value, "Square"]  # not negative, and in the unit of the gradient's square
+Magnitude = Annotated[Value, "Magnitude"]  # not negative, and in the gradient's unit
+Signed = Annotated[Value, "Signed"]  # in the gradient's unit
+Normalized = Annotated[Value, "Normalized"]  # signed, and already divided by the gradient's size
 # Annotates a hyperparameter that a rule gets as it is, such as a name, a tuple or None.
 Setting = Annotated[Any, "Setting"]
 
@@ -121,6 +130,7 @@ class Instruction(NamedTuple):
     literal: Any
     per_element: bool
     is_condition: bool
+    per_block: bool
 
 
 class Program(NamedTuple):
@@ -129,16 +139,29 @@ class Program(NamedTuple):
     Besides arithmetic there are the leaves `constant`, `scalar` (of the row's group), `counter`
     (of the row), `norm`, `unscale` and `load` (a column, widened to `work`). `round` goes through
     a half type.
+
+    Codecs have more: the leaf `scale` reads a column that has one number for each block,
+    `block_max` gives the largest value in the block, `ulps(a, b)` counts the floating-point numbers
+    from b up to a, and `nudge(a, n)` is the one n places further from zero than a.
     """
 
     instructions: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]  # column, instruction
     dtypes: tuple[torch.dtype, ...]  # of each column
     work: torch.dtype
+    scales: range  # the columns that have one number for each block
+
+    def is_optional(self, column: int, first: int) -> bool:
+        """Whether a column may be absent, and then reads as zero. None before `first` is."""
+        is_wide = self.dtypes[column].is_floating_point and column not in self.scales
+        return column >= first and is_wide
 
 
 def record(
-    stores: Mapping[int, Value | float], dtypes: tuple[torch.dtype, ...], work: torch.dtype
+    stores: Mapping[int, Value | float],
+    dtypes: tuple[torch.dtype, ...],
+    work: torch.dtype,
+    scales: range = range(0),
 ) -> Program:
     """Lists what `stores` depends on, each instruction once and after its operands."""
     results = {column: as_number(value) for column, value in stores.items()}
@@ -147,7 +170,9 @@ def record(
     at: dict[int, int] = {}  # by the id of a value
     for x in ancestors(results.values()):
         operands = tuple(at[id(operand)] for operand in x.operands)
-        instruction = Instruction(x.op, operands, x.literal, x.per_element, x.is_condition)
+        instruction = Instruction(
+            x.op, operands, x.literal, x.per_element, x.is_condition, x.per_block
+        )
         at[id(x)] = positions.setdefault(instruction, len(positions))
     changed = tuple((column, at[id(value)]) for column, value in results.items())
-    return Program(tuple(positions), changed, dtypes, work)
+    return Program(tuple(positions), changed, dtypes, work, scales)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -38,13 +38,14 @@ class Algorithm(NamedTuple):
     initial_state: InitialState | None  # None for the optimizer's own, which would make a cycle
     is_sparse: Callable[[Group], bool]
     evaluation_weights: Evaluation | None
+    wide_state: Callable[[Group], Collection[str]]
 
 
 class GroupReader:
     """The hyperparameters of one group, checked."""
 
-    def __init__(self, group: Group, algorithm: Algorithm, replicas: int) -> None:
-        self.group, self.algorithm = group, algorithm
+    def __init__(self, group: Group, algorithm: Algorithm, replicas: int, compact: bool) -> None:
+        self.group, self.algorithm, self._compact = group, algorithm, compact
         self.schedule: Schedule | None = None
         self.shown_rate = math.nan
         self.values: list[float] = []  # the rule's scalars, without the learning rate
@@ -56,7 +57,7 @@ class GroupReader:
 
     def refresh(self, own_initial_state: InitialState) -> GroupSpec:
         """Brings `values` up to date."""
-        group, (name, rule, _, _, initial_state, is_sparse, _) = self.group, self.algorithm
+        group, (name, rule, _, _, initial_state, is_sparse, *_) = self.group, self.algorithm
         if group.get("rule", name) != name:
             raise ValueError(f"a group's rule cannot change, and this one has {name}'s state")
         if (read := self.fetch(group)) != self._last_read:
@@ -64,11 +65,23 @@ class GroupReader:
             starts = (initial_state or own_initial_state)(group)
             state = tuple(StateSpec(*item) for item in starts.items())
             flags = tuple((_frozen if x in rule.settings else bool)(group[x]) for x in rule.flags)
-            self._spec = GroupSpec(rule, flags, state, is_sparse(group))
+            self._spec = GroupSpec(rule, flags, state, is_sparse(group), *self._packing(starts))
             if self._spec.is_sparse and self._spec.trace().calls:
                 raise TypeError(f"{name} calls a tensor function, so it cannot be sparse")
             self._last_read = read if _is_constant(read) else None
         return self._spec
+
+    def _packing(self, stored: Collection[str]) -> tuple[bool, tuple[str, ...]]:
+        rule = self.algorithm.rule
+        if not self._compact:
+            return False, ()
+        if rule.states and not rule.kinds:
+            raise ValueError(
+                f"compact=True must know what the state of {self.algorithm.name} holds: annotate "
+                f"{rule.states[0]} in its rule as gs.ops.Signed or gs.ops.Square"
+            )
+        wide = self.algorithm.wide_state(self.group)
+        return True, tuple(name for name, _ in rule.kinds if name in stored and name not in wide)
 
     def learning_rate(self, updates: int) -> float:
         self.adopt_schedule()
@@ -132,9 +145,9 @@ class HyperparameterReader:
     """Those of a whole optimizer. While nothing changes, they are not checked again."""
 
     def __init__(
-        self, own: Algorithm, replicas: int, clip_norm: Any, average: Any, skip_spikes: Any
+        self, own: Algorithm, replicas: int, compact: bool, options: tuple[Any, Any, Any]
     ) -> None:
-        self.clip_norm, self.average, self.skip_spikes = clip_norm, average, skip_spikes
+        self.compact, (self.clip_norm, self.average, self.skip_spikes) = compact, options
         self.own, self.algorithms = own, {own.name: own}  # by name
         self.readers: list[GroupReader] = []
         self.has_schedules = self.has_evaluation_weights = False
@@ -148,7 +161,7 @@ class HyperparameterReader:
 
     def check(self, group: Group, algorithm: Algorithm, initial_state: InitialState) -> GroupSpec:
         """Tries a group that is not yet ours. A fault in a user's rule shows here, too."""
-        trial = GroupReader(dict(group), algorithm, self._replicas)
+        trial = GroupReader(dict(group), algorithm, self._replicas, self.compact)
         spec = trial.refresh(initial_state)
         trial.learning_rate(0)
         spec.trace()
@@ -158,7 +171,8 @@ class HyperparameterReader:
         if not same_objects(groups, self._groups):
             known = {id(each.group): each for each in self.readers}
             readers = [
-                known.get(id(group)) or GroupReader(group, self.algorithm_of(group), self._replicas)
+                known.get(id(group))
+                or GroupReader(group, self.algorithm_of(group), self._replicas, self.compact)
                 for group in groups
             ]
             for new, old in zip(readers, self.readers, strict=False):

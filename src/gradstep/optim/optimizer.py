@@ -5,7 +5,7 @@ backward -> [clip each example] -> accumulate -> [add noise] -> [reduce over rep
 """
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, ClassVar, overload
@@ -54,6 +54,7 @@ class Optimizer(torch.optim.Optimizer):
         average: The decay of the Polyak average (EMA), or a function of the number of updates.
         skip_spikes: Skips a gradient whose norm is more than this many standard deviations above
             the mean of the last 128 finite norms, once there are 64.
+        compact: Keeps moments in 8 bits, and a master as its half-precision weight plus 8 bits.
         summaries: A `gs.TensorBoard`.
         privacy: A `gs.Privacy`. Then a loss is a vector, with one value for each example.
         replicas: A `gs.AllReduce`, `gs.Towers` or `gs.ParameterServer`.
@@ -76,6 +77,7 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: LossScale = "auto",
         average: float | Schedule | None = None,
         skip_spikes: float | None = None,
+        compact: bool = False,
         summaries: TensorBoard | None = None,
         privacy: PrivacyOption | None = None,
         replicas: ReplicasOption | None = None,
@@ -100,7 +102,7 @@ class Optimizer(torch.optim.Optimizer):
             registry.algorithm_of(type(self), defaults, None),
             (clip_norm, average, skip_spikes),
         )
-        self._hyper = HyperparameterReader(own, strategy.sharding.replicas, *options)
+        self._hyper = HyperparameterReader(own, strategy.sharding.replicas, bool(compact), options)
         self._average = Average(self._engine, strategy, self._hyper)
         self._lock = threading.RLock()  # kernels run without the GIL, on memory that a step frees
         self._prepared: Hyperparameters | None = None  # what `minimize` has read for its step
@@ -134,6 +136,11 @@ class Optimizer(torch.optim.Optimizer):
     def is_sparse(group: Group) -> bool:
         """Whether a group leaves alone the rows that a sparse gradient does not store."""
         return False
+
+    @staticmethod
+    def wide_state(group: Group) -> Collection[str]:
+        """The states that `compact=True` must leave in float32 for this group."""
+        return ()
 
     @classmethod
     def rule_name(cls) -> str:
@@ -436,6 +443,10 @@ class Optimizer(torch.optim.Optimizer):
         return self._engine.progress.updates
 
     @property
+    def compact(self) -> bool:
+        return self._hyper.compact
+
+    @property
     def privacy(self) -> Any:
         return self._privacy
 
@@ -453,7 +464,13 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError("a group is a dict with the key 'params'")
-        if misplaced := param_group.keys() & {"clip_norm", "loss_scale", "average", "skip_spikes"}:
+        if misplaced := param_group.keys() & {
+            "clip_norm",
+            "loss_scale",
+            "average",
+            "skip_spikes",
+            "compact",
+        }:
             raise ValueError(f"{min(misplaced)} belongs to the whole optimizer, not to a group")
         if self._is_built:
             combinations.require(Capability.LATE_GROUPS, self._replication.cannot)

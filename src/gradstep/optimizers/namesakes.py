@@ -152,6 +152,8 @@ class RMSprop(Optimizer):
     def initial_state(self, group: Group) -> dict[str, float]:
         return rmsprop.initial_state(group, square_avg=0)
 
+    wide_state = staticmethod(rmsprop.wide_state)
+
 
 class Adagrad(Optimizer):
     """`torch.optim.Adagrad`."""

@@ -33,6 +33,8 @@ class TFRMSprop(Optimizer):
     def initial_state(self, group: Group) -> dict[str, float]:
         return rmsprop.initial_state(group, square_avg=1)
 
+    wide_state = staticmethod(rmsprop.wide_state)
+
 
 class MaxProp(Optimizer):
     """Divides by a decaying maximum of the gradient's size. It has no bias correction."""

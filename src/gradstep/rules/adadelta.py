@@ -1,12 +1,12 @@
 """Adadelta (Zeiler 2012)."""
 
 from gradstep import ops
-from gradstep.ops import Value
+from gradstep.ops import Square, Value
 from gradstep.rules.common import descent
 
 
 def adadelta(
-    w: Value, g: Value, square_avg: Value, acc_delta: Value, *,
+    w: Value, g: Value, square_avg: Square, acc_delta: Square, *,
     lr: Value, rho: Value, eps: Value, weight_decay: Value, maximize: bool,
 ) -> tuple[Value, ...]:  # fmt: skip
     g = descent(g, w, weight_decay, maximize)

@@ -2,13 +2,13 @@
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Value
+from gradstep.ops import Square, Value
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.rules.common import descent
 
 
 def adagrad(
-    w: Value, g: Value, sum: Value, *,
+    w: Value, g: Value, sum: Square, *,
     lr: Value, lr_decay: Value, weight_decay: Value, eps: Value, maximize: bool, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
     g = descent(g, w, weight_decay, maximize)

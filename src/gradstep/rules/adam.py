@@ -4,12 +4,12 @@ NAdam (Dozat 2016) and RAdam (Liu et al. 2020).
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Scalar, Value
+from gradstep.ops import Magnitude, Scalar, Signed, Square, Value
 from gradstep.rules.common import decayed, descent
 
 
 def adam(
-    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, max_exp_avg_sq: Value, *,
+    w: Value, g: Value, exp_avg: Signed, exp_avg_sq: Square, max_exp_avg_sq: Square, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_decay: Value,
     amsgrad: bool, maximize: bool, decoupled_weight_decay: bool, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
@@ -24,7 +24,7 @@ def adam(
 
 
 def adamax(
-    w: Value, g: Value, exp_avg: Value, exp_inf: Value, *,
+    w: Value, g: Value, exp_avg: Signed, exp_inf: Magnitude, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_decay: Value,
     maximize: bool, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
@@ -35,7 +35,7 @@ def adamax(
 
 
 def nadam(
-    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, mu_product: Scalar, *,
+    w: Value, g: Value, exp_avg: Signed, exp_avg_sq: Square, mu_product: Scalar, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_decay: Value, momentum_decay: Value,
     maximize: bool, decoupled_weight_decay: bool, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
@@ -50,7 +50,7 @@ def nadam(
 
 
 def radam(
-    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, *,
+    w: Value, g: Value, exp_avg: Signed, exp_avg_sq: Square, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_decay: Value,
     maximize: bool, decoupled_weight_decay: bool, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip

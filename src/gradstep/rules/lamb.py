@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from gradstep import ops
-from gradstep.ops import Value
+from gradstep.ops import Signed, Square, Value
 from gradstep.rules.common import norms
 
 
 def lamb(
-    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, *,
+    w: Value, g: Value, exp_avg: Signed, exp_avg_sq: Square, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_decay: Value, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
     exp_avg = beta1 * exp_avg + (1 - beta1) * g

@@ -2,11 +2,11 @@
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Value
+from gradstep.ops import Signed, Value
 
 
 def lion(
-    w: Value, g: Value, exp_avg: Value, *,
+    w: Value, g: Value, exp_avg: Signed, *,
     lr: Value, beta1: Value, beta2: Value, weight_decay: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
     w = (1 - lr * weight_decay) * w - lr * ops.sign(beta1 * exp_avg + (1 - beta1) * g)

@@ -2,11 +2,18 @@
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Value
+from gradstep.ops import Magnitude, Signed, Value
 
 
 def maxprop(
-    w: Value, g: Value, exp_avg: Value, exp_inf: Value, *, lr: Value, beta2: Value, momentum: Value
+    w: Value,
+    g: Value,
+    exp_avg: Signed,
+    exp_inf: Magnitude,
+    *,
+    lr: Value,
+    beta2: Value,
+    momentum: Value,
 ) -> tuple[Value, ...]:
     exp_avg = momentum * exp_avg + (1 - momentum) * g
     exp_inf = ops.maximum(beta2 * exp_inf + 1e-8, abs(g))

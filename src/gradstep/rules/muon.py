@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Setting, Value
+from gradstep.ops import Setting, Signed, Value
 from gradstep.ranges import FINITE, Range, check_count
 from gradstep.rules.common import norms
 from gradstep.rules.symmetric import symmetric_product
@@ -23,7 +23,7 @@ SCALES["original"] = SCALES[None]
 
 
 def muon(
-    w: Value, g: Value, momentum_buffer: Value, *,
+    w: Value, g: Value, momentum_buffer: Signed, *,
     lr: Value, weight_decay: Value, momentum: Value, nesterov: bool, eps: Value,
     ns_coefficients: Setting, ns_steps: Setting, adjust_lr_fn: Setting,
     stacked: bool, cautious: bool,

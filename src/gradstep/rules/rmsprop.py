@@ -2,12 +2,12 @@
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Value
+from gradstep.ops import Normalized, Square, Value
 from gradstep.rules.common import descent
 
 
 def rmsprop(
-    w: Value, g: Value, square_avg: Value, grad_avg: Value, momentum_buffer: Value, *,
+    w: Value, g: Value, square_avg: Square, grad_avg: Value, momentum_buffer: Normalized, *,
     lr: Value, alpha: Value, eps: Value, weight_decay: Value, momentum: Value,
     centered: bool, maximize: bool,
 ) -> tuple[Value, ...]:  # fmt: skip
@@ -18,7 +18,7 @@ def rmsprop(
 
 
 def tf_rmsprop(
-    w: Value, g: Value, square_avg: Value, grad_avg: Value, momentum_buffer: Value, *,
+    w: Value, g: Value, square_avg: Square, grad_avg: Value, momentum_buffer: Normalized, *,
     lr: Value, decay: Value, momentum: Value, eps: Value, centered: bool,
 ) -> tuple[Value, ...]:  # fmt: skip
     square_avg, grad_avg, variance = _moments(g, square_avg, grad_avg, decay, centered)
@@ -40,3 +40,8 @@ def _moments(
 def initial_state(group: Group, square_avg: float) -> dict[str, float]:
     optional = {"grad_avg": group["centered"], "momentum_buffer": group["momentum"]}
     return {"square_avg": square_avg} | {name: 0 for name, used in optional.items() if used}
+
+
+def wide_state(group: Group) -> list[str]:
+    """A centered variance is the small difference of two moments, which 8 bits would lose."""
+    return ["square_avg"] * bool(group["centered"])

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Scalar, Value
+from gradstep.ops import Scalar, Square, Value
 
 
 def schedule_free_adamw(
-    w: Value, g: Value, z: Value, exp_avg_sq: Value, lr_max: Scalar, weight_sum: Scalar, *,
+    w: Value, g: Value, z: Value, exp_avg_sq: Square, lr_max: Scalar, weight_sum: Scalar, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_decay: Value, warmup_steps: Value,
     step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip

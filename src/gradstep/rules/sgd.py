@@ -2,12 +2,12 @@
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Value
+from gradstep.ops import Signed, Value
 from gradstep.rules.common import descent
 
 
 def sgd(
-    w: Value, g: Value, momentum_buffer: Value, *,
+    w: Value, g: Value, momentum_buffer: Signed, *,
     lr: Value, momentum: Value, dampening: Value, weight_decay: Value,
     nesterov: bool, maximize: bool, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 from gradstep import ops
 from gradstep.aliases import Group
-from gradstep.ops import Value
+from gradstep.ops import Magnitude, Signed, Square, Value
 
 
 def tf_adam(
-    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, *,
+    w: Value, g: Value, exp_avg: Signed, exp_avg_sq: Square, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_multiplier: Value | float,
     step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
@@ -24,7 +24,7 @@ def tf_adam(
 
 
 def sparse_adam(
-    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, *,
+    w: Value, g: Value, exp_avg: Signed, exp_avg_sq: Square, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, maximize: bool, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
     """torch's SparseAdam, if only the stored rows of a gradient get here."""
@@ -35,7 +35,7 @@ def sparse_adam(
 
 
 def glow_adam2(
-    w: Value, g: Value, exp_avg: Value, exp_avg_sq: Value, *,
+    w: Value, g: Value, exp_avg: Signed, exp_avg_sq: Square, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_multiplier: Value, step: Value,
     spread: Value, replicas: Value, scale_beta2: bool,
 ) -> tuple[Value, ...]:  # fmt: skip
@@ -50,7 +50,7 @@ def glow_adam2(
 
 
 def glow_adamax(
-    w: Value, g: Value, exp_avg: Value, exp_inf: Value, *,
+    w: Value, g: Value, exp_avg: Signed, exp_inf: Magnitude, *,
     lr: Value, beta1: Value, beta2: Value, eps: Value, weight_multiplier: Value, step: Value,
 ) -> tuple[Value, ...]:  # fmt: skip
     exp_avg = beta1 * exp_avg + (1 - beta1) * g

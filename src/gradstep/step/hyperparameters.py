@@ -21,6 +21,8 @@ class GroupSpec(NamedTuple):
     flags: tuple[Any, ...]
     state: tuple[StateSpec, ...]  # what is stored of the rule's state. The rest reads as zero.
     is_sparse: bool = False  # whether it leaves alone what a sparse gradient does not store
+    is_compact: bool = False
+    packed: tuple[str, ...] = ()  # the states that it keeps in 8 bits, in the rule's order
 
     def trace(self) -> Trace:
         return trace_of(Variant(self.rule, self.flags, torch.float32, averaged=False))

@@ -11,11 +11,12 @@ from torch import Tensor
 from gradstep.kernels.rule import Rule
 from gradstep.step.gradients import Gradients
 from gradstep.step.hyperparameters import GroupSpec, Hyperparameters
-from gradstep.step.layout import Entries, Entry, Layout, Stock
+from gradstep.step.layout import Layout
 from gradstep.step.parameters import Parameters
 from gradstep.step.players import Registry
 from gradstep.step.sharding import Sharding
-from gradstep.step.specs import AVERAGE, MASTER
+from gradstep.step.slot import Entries, Entry, Stock
+from gradstep.step.specs import AVERAGE
 
 __all__ = ["Entries", "Entry", "State"]
 
@@ -94,10 +95,11 @@ class State:
 
     @torch.no_grad()
     def load(self, entries: Entries) -> None:
-        """A loaded master goes into the one that other optimizers hold, so that there stays one."""
-        for parameter, master in self._other_masters().items():
-            if "master" in entries.get(parameter, ()):
-                entries[parameter]["master"] = master.copy_(entries[parameter]["master"])
+        """A loaded master replaces the one that other optimizers hold, so that there stays one."""
+        for parameter, others in self._shared_masters().items():
+            if (master := entries.get(parameter, {}).get("master")) is not None:
+                for entry in others:
+                    entry["master"] = master
         self.entries, self.owed_decay = defaultdict(dict, entries), 1.0
         self._layout = self._resting = None
 
@@ -107,19 +109,18 @@ class State:
         return State, (self.parameters, self.backend, self.sharding), kept
 
     def _stock(self, note: Any) -> Stock:
-        masters = self._other_masters()
-        return Stock(self.parameters, self.entries, masters, self.sharding, self.backend, note)
+        shared = self._shared_masters()
+        return Stock(self.parameters, self.entries, shared, self.sharding, self.backend, note)
 
-    def _other_masters(self) -> dict[Tensor, Tensor]:
-        """Those that other live optimizers hold, and that still fit their parameters."""
-        return {
-            parameter: master
-            for other in _every_state.others(self)
-            for parameter in other.parameters.tensors
-            if id(parameter) in self.parameters.ids
-            and MASTER.fits(master := other.entries.get(parameter, {}).get("master"), parameter)
-            and master is not None
-        }
+    def _shared_masters(self) -> dict[Tensor, list[Entry]]:
+        """The entries in which other live optimizers hold a master for one of our parameters."""
+        found: dict[Tensor, list[Entry]] = defaultdict(list)
+        for other in _every_state.others(self):
+            for parameter in other.parameters.tensors:
+                if id(parameter) in self.parameters.ids:
+                    entry = other.entries.get(parameter, {})
+                    found[parameter] += [entry] * (entry.get("master") is not None)
+        return found
 
     @torch.no_grad()
     def _restart_averages(self) -> None:

@@ -17,7 +17,7 @@ from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 from gradstep.kernels import element, executor
-from gradstep.kernels.cpu import simd
+from gradstep.kernels.cpu import emitter, simd, vectors
 from gradstep.kernels.cpu.simd import call, pointer, sum_span, update_span
 from gradstep.kernels.executor import MAX_ABS, NORM, SUM_ABS
 from gradstep.kernels.trace import Program
@@ -39,7 +39,7 @@ _WORKER = types.void(types.int64, types.int64, types.voidptr)  # what torch_para
 _RESCALE = 2.0**600
 # Read at import, so that an upgrade under a running process cannot file old code under a new key.
 _SOURCES = [
-    inspect.getsource(module) for module in (sys.modules[__name__], simd, element, executor)
+    *map(inspect.getsource, (sys.modules[__name__], emitter, simd, vectors, element, executor))
 ]
 
 

@@ -8,6 +8,9 @@ written with `while`, since Triton 3.6's interpreter cannot `range` over a value
 import triton
 import triton.language as tl
 
+from gradstep.kernels import trace
+
+BLOCK = tl.constexpr(trace.BLOCK)
 CHUNK_SIZE = tl.constexpr(8192)  # elements
 TILE = tl.constexpr(1024)  # with four warps, a thread holds 16 bytes of a half-precision tile
 
@@ -134,6 +137,38 @@ def store(x, address, first, stop, DTYPE: tl.constexpr, WIDE: tl.constexpr, OPTI
 
 
 @triton.jit
+def load_scale(address, first, stop, DTYPE: tl.constexpr):
+    """For each element of a tile, the number that its block has."""
+    blocks = first // BLOCK + tl.arange(0, TILE // BLOCK)
+    scales = tl.load(address.to(tl.pointer_type(DTYPE)) + blocks, blocks * BLOCK < stop, 0)
+    return _for_each_element(scales)
+
+
+@triton.jit
+def store_scale(x, address, first, stop, DTYPE: tl.constexpr):
+    at = first + tl.arange(0, TILE)
+    tl.store(address.to(tl.pointer_type(DTYPE)) + at // BLOCK, x, (at % BLOCK == 0) & (at < stop))
+
+
+@triton.jit
+def block_max(x, first, stop):
+    x = tl.where(first + tl.arange(0, TILE) < stop, x, float("-inf"))
+    return _for_each_element(tl.max(tl.reshape(x, (TILE // BLOCK, BLOCK)), 1))
+
+
+@triton.jit
+def ulps(a, b):
+    BITS: tl.constexpr = tl.int32 if a.dtype == tl.float32 else tl.int64
+    return (a.to(BITS, bitcast=True) - b.to(BITS, bitcast=True)).to(a.dtype)
+
+
+@triton.jit
+def nudge(a, n):
+    BITS: tl.constexpr = tl.int32 if a.dtype == tl.float32 else tl.int64
+    return (a.to(BITS, bitcast=True) + n.to(BITS)).to(a.dtype, bitcast=True)
+
+
+@triton.jit
 def round_to(x, DTYPE: tl.constexpr):
     return _widen(_narrow(x, DTYPE), DTYPE)
 
@@ -167,6 +202,11 @@ def is_finite(x):
 @triton.jit
 def read_double(pointer):
     return tl.load(pointer).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def _for_each_element(x):
+    return tl.reshape(tl.broadcast_to(x[:, None], (TILE // BLOCK, BLOCK)), (TILE,))
 
 
 @triton.jit

@@ -19,6 +19,10 @@ _TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()} | {
     "neg": "-{0}",
     "abs": "tl.abs({0})",
     "sqrt": "root({0})",
+    "floor": "tl.floor({0})",
+    "ulps": "ulps({0}, {1})",
+    "nudge": "nudge({0}, {1})",
+    "block_max": "block_max({0}, first, stop)",
     "pow": "power({0}, {1})",
     "where": "tl.where({0}, {1}, {2})",
     "round": "round_to({0}, {literal})",
@@ -61,12 +65,21 @@ def _body(program: Program) -> str:
         return f"v{i}" if is_rounded else f"v{i}.to({_spell(program.work)})"
 
     def place(column: int) -> str:
-        return f"a{column}, first, stop, {_spell(program.dtypes[column])}, WIDE, {column >= STATE}"
+        where = f"a{column}, first, stop, {_spell(program.dtypes[column])}"
+        if column in program.scales:
+            return where
+        return f"{where}, WIDE, {program.is_optional(column, STATE)}"
+
+    def store(column: int, i: int) -> str:
+        function = "store_scale" if column in program.scales else "store"
+        return f"{function}({meeting_elements(i)}, {place(column)})"
 
     def expression(instruction: Instruction) -> str:
-        op, operands, literal, per_element, _ = instruction
+        op, operands, literal, per_element, *_ = instruction
         if op == "load":
-            return f"load({place(literal)})"
+            return f"load({place(literal)}).to({_spell(program.work)})"
+        if op == "scale":
+            return f"load_scale({place(literal)})"
         names = map(meeting_elements if per_element else "v{}".format, operands)
         return _TEMPLATES[op].format(*names, literal=_spell(literal))
 
@@ -78,9 +91,9 @@ def _body(program: Program) -> str:
     loads: list[str] = []
     arithmetic: list[str] = []
     for i, instruction in enumerate(instructions):
-        part = loads if instruction.op == "load" else arithmetic
+        part = loads if instruction.op in ("load", "scale") else arithmetic
         (part if instruction.per_element else before).append(f"v{i} = {expression(instruction)}")
-    stores = [f"store({meeting_elements(i)}, {place(column)})" for column, i in program.stores]
+    stores = [store(column, i) for column, i in program.stores]
     loop = [f"    {line}" for line in (*loads, *arithmetic, *stores, "first += TILE")]
     return "".join(f"    {line}\n" for line in (*before, "while first < stop:", *loop))
 

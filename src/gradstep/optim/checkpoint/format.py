@@ -19,7 +19,7 @@ from gradstep.step.source import GradientSource
 from gradstep.step.strategy import Strategy
 
 KEY = "gradstep"
-FORMAT = 1
+FORMAT, COMPACT_FORMAT = 1, 2  # the second is the first, with state in 8 bits
 
 FIELDS = {"format_version", "rule", "entries", "clip_norm", "average", "loss_scale", "kept"}
 FIELDS |= {"functions", "privacy", *COUNTS}

@@ -7,13 +7,13 @@ import torch
 
 from gradstep.aliases import Group
 from gradstep.optim.checkpoint import from_torch
+from gradstep.optim.checkpoint.entries import read_entry
 from gradstep.optim.checkpoint.format import FIELDS, KEY, Parts
 from gradstep.optim.checkpoint.pairing import pair_groups
 from gradstep.optim.checkpoint.reading import (
     check_functions,
     check_outline,
     check_whole,
-    read_entry,
     read_run,
     read_settings,
     users_own,
@@ -31,6 +31,7 @@ def load(parts: Parts, saved: Any) -> None:
     is_ours = not from_torch.is_torchs(saved_state, saved_groups)
     own = users_own(saved_state, saved_groups, is_ours)
     run = read_run(saved_groups) if is_ours else None
+    version = run["format_version"] if run else None
     readers, entries, settings = parts.hyper.readers, list[Entry](), list[Group]()
     pairs = pair_groups(parts.parameters, [each.group for each in readers], saved_groups, is_ours)
     saved_groups = [saved_groups[index] for index, _ in pairs]
@@ -48,7 +49,7 @@ def load(parts: Parts, saved: Any) -> None:
             elif entry or parameter.requires_grad or not isinstance(key, str):
                 check_whole(entry, saved_group[KEY]["entries"][position], name)
             entries.append(
-                read_entry(entry, parameter, name, spec, parts.strategy.sharding, is_ours)
+                read_entry(entry, parameter, name, spec, parts.strategy.sharding, version)
             )
     if run is None:
         steps = (int(entry["step"]) for entry in entries if "step" in entry)

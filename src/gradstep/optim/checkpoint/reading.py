@@ -4,14 +4,12 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from gradstep.aliases import Group
-from gradstep.kernels.element import new_like
 from gradstep.optim.checkpoint import from_torch
 from gradstep.optim.checkpoint.format import (
+    COMPACT_FORMAT,
     FIELDS,
     FORMAT,
     KEY,
@@ -22,12 +20,10 @@ from gradstep.optim.checkpoint.format import (
 )
 from gradstep.optim.checkpoint.plain import is_data, restored
 from gradstep.optim.hyperparameters import GroupReader
-from gradstep.ranges import CLIP_NORM, FINITE, FRACTION, NOT_NEGATIVE, POSITIVE
+from gradstep.ranges import CLIP_NORM, FRACTION, NOT_NEGATIVE, POSITIVE
 from gradstep.step.hyperparameters import GroupSpec
 from gradstep.step.progress import Progress
-from gradstep.step.sharding import Sharding
-from gradstep.step.specs import GRADIENT
-from gradstep.step.state import Entries, Entry
+from gradstep.step.state import Entries
 
 
 def check_outline(saved: Any) -> tuple[Mapping[Any, Any], Sequence[Group]]:
@@ -69,14 +65,14 @@ def read_run(groups: Sequence[Group]) -> dict[str, Any]:
         if not isinstance(run, Mapping):
             raise ValueError(f"the state is incomplete: a group's {KEY!r} entry is missing")
         version = run.get("format_version")
-        if isinstance(version, int) and version > FORMAT:
+        if isinstance(version, int) and version > COMPACT_FORMAT:
             raise ValueError(
                 f"the state has format version {version}, which is newer than this gradstep "
-                f"({FORMAT}): upgrade gradstep"
+                f"({COMPACT_FORMAT}): upgrade gradstep"
             )
         if missing := FIELDS - run.keys():
             raise ValueError(f"the state is incomplete: {min(missing)!r} is missing")
-        if version != FORMAT:
+        if version not in (FORMAT, COMPACT_FORMAT):
             raise ValueError(f"the state is damaged: its format version is {version!r}")
         if not isinstance(run["functions"], list):
             raise ValueError(f"the state is damaged: functions is {run['functions']!r}")
@@ -145,42 +141,3 @@ def check_whole(entry: Mapping[str, Any], listing: Any, name: str) -> None:
         raise ValueError(f"the state is incomplete: the {min(missing)} of {name} is missing")
     if list_keys(entry) != listing:
         raise ValueError(f"the state is damaged: {name} should have only {listing!r}")
-
-
-def read_entry(
-    entry: Mapping[str, Any],
-    parameter: Tensor,
-    name: str,
-    group: GroupSpec,
-    sharding: Sharding,
-    ours: bool,
-) -> Entry:
-    """Copies, on the parameter's device. They are never cast to its half precision."""
-    specs, result = group.columns() | {GRADIENT.name: GRADIENT}, Entry()
-    if is_lazy(parameter):
-        parameter = _materialized_like(parameter, [entry.get(key) for key in specs])
-        if GRADIENT.name in entry or (entry and group.trace().calls):
-            raise ValueError(f"{name} is lazy, and cannot take this state: load the model first")
-    specs |= group.shaped(parameter)
-    for key, value in entry.items():
-        if key in group.rule.counters:
-            count = (NOT_NEGATIVE if key == "step" else FINITE).check(
-                f"the saved {key} of {name}", value
-            )
-            result[key] = torch.tensor(count, dtype=torch.float64)
-        elif (spec := specs.get(key)) is None:
-            result[key] = copy.deepcopy(value)  # the user's own
-        else:
-            value = spec.check_saved(value, parameter, name, may_be_half=not ours)
-            if spec is GRADIENT:
-                result[key] = new_like(parameter).copy_(value)
-            elif spec.applies_to(parameter):
-                weight = sharding.local(parameter, parameter)
-                result[key] = spec.conform(sharding.local(parameter, value), weight, name)
-    return result
-
-
-def _materialized_like(lazy: Tensor, saved: Sequence[Any]) -> Tensor:
-    """The state gives the shape. The first step checks it against the one that the model takes."""
-    shape = next((x.shape for x in saved if isinstance(x, Tensor)), ())
-    return torch.empty(shape, dtype=lazy.dtype, device=lazy.device)

@@ -6,7 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from gradstep.optim import combinations
-from gradstep.optim.checkpoint.format import FORMAT, KEY, NOT_SETTINGS, Parts, list_keys
+from gradstep.optim.checkpoint.format import (
+    COMPACT_FORMAT,
+    FORMAT,
+    KEY,
+    NOT_SETTINGS,
+    Parts,
+    list_keys,
+)
 from gradstep.optim.checkpoint.pairing import names_by_group, samples_by_group
 from gradstep.optim.checkpoint.plain import is_data, to_plain
 from gradstep.step.strategy import Capability
@@ -37,7 +44,7 @@ def save(parts: Parts) -> dict[str, Any]:
         if gradient is not None:
             entry["gradient"] = gradient
     run = engine.progress.state_dict() | {
-        "format_version": FORMAT,
+        "format_version": COMPACT_FORMAT if hyper.compact else FORMAT,
         "clip_norm": _number(hyper.clip_norm),
         "average": _number(hyper.average),
         "privacy": ledger,
