@@ -103,18 +103,11 @@ class Batch:
         keywords = call.settings | dict(zip(call.names, map(float, numbers), strict=True))
         names = call.callee.state(tuple(first.parameter.shape)) if call.callee.state else {}
         old = {name: _stack([row.own_state[name] for row in rows]) for name in names}
-        state = dict(old)
-        if call.callee.state:
-            keywords["state"] = state
-        result = call.callee.function(*arguments, **keywords)
-        if not isinstance(result, Tensor) or result.ndim != arguments[0].ndim:
-            raise TypeError(
-                f"{call.callee.function.__name__} must return a tensor that broadcasts to its "
-                "first argument, and has as many dimensions"
-            )
+        result, state = call.callee.run(arguments, keywords, old)
+        overwritten = set(map(storage_id, (stacks[0], *old.values())))  # before they are read
         for name, before in old.items():
             if (after := state[name]) is not before:
-                is_apart = storage_id(after) != storage_id(stacks[0])  # which is written below
+                is_apart = storage_id(after) not in overwritten
                 if not (is_apart and after.is_cpu and math.isfinite(after.sum())):
                     after = torch.where(after.isfinite(), after, before)
                 self._changes.append(([row.own_state[name] for row in rows], after))
@@ -122,7 +115,7 @@ class Batch:
         if not is_all:
             stacks[0][places] = result
         elif not result.is_set_to(stacks[0]):
-            stacks[0].copy_(result)
+            stacks[0].copy_(result.clone() if storage_id(result) in overwritten else result)
 
 
 class Batches:
@@ -149,6 +142,7 @@ class Batches:
         for batch, place in places.items():
             batch.settle_in(rooms[place])
 
+    @torch.inference_mode(False)  # whose tensors would not show a write
     @torch.no_grad()
     def update(self, norm: float | Tensor, begin: Launch) -> None:
         """Calls `begin` before it changes anything."""

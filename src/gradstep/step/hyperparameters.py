@@ -11,7 +11,7 @@ from gradstep.aliases import Schedule
 from gradstep.kernels.element import DECAY, RATE, Trace, Variant, trace_of
 from gradstep.kernels.rule import Rule
 from gradstep.ranges import FRACTION, NOT_NEGATIVE
-from gradstep.step.specs import AVERAGE, MASTER, ShapedSpec, StateSpec
+from gradstep.step.specs import AVERAGE, GRADIENT, MASTER, ShapedSpec, StateSpec
 
 
 class GroupSpec(NamedTuple):
@@ -35,7 +35,13 @@ class GroupSpec(NamedTuple):
         """What the rule's tensor functions keep for a parameter."""
         states = filter(None, (call.callee.state for call in self.trace().calls))
         shapes = (item for state in states for item in state(tuple(parameter.shape)).items())
-        return {name: ShapedSpec(name, shape=tuple(shape)) for name, shape in shapes}
+        taken = {"step", MASTER.name, AVERAGE.name, GRADIENT.name, *self.rule.arguments}
+        specs = {}
+        for name, shape in shapes:
+            if name in taken or name in specs:
+                raise TypeError(f"a tensor function's state {name!r} needs a name of its own")
+            specs[name] = ShapedSpec(name, shape=tuple(shape))
+        return specs
 
     def check_shape(self, parameter: Tensor, name: str) -> None:
         least = max((call.callee.ndim for call in self.trace().calls), default=0)
@@ -45,6 +51,7 @@ class GroupSpec(NamedTuple):
                 f'needs at least {least} dimensions. Put it in a group with another "rule", as '
                 "gs.MuonAdamW does."
             )
+        self.shaped(parameter)
 
 
 class Hyperparameters(NamedTuple):
