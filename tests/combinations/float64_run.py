@@ -1,12 +1,13 @@
 """A scenario as the mathematics has it: whole float64 tensors, and no code of the library's."""
 
 import math
+import statistics
 from collections import defaultdict
 
 import torch
 from private_support import norm
 from reference_rules import TFAdam, blend, reference
-from scenario import LOT_SIZE, OVERWRITTEN, STEPS
+from scenario import LOT_SIZE, OVERWRITTEN
 
 
 def expect(scenario, lots):
@@ -14,7 +15,7 @@ def expect(scenario, lots):
     weights = {name: p.detach().double().clone() for name, p in scenario.model().named_parameters()}
     players = [Optimizer(scenario, i, weights) for i in range(len(scenario.players))]
     steps = []
-    for step in range(STEPS):
+    for step in range(scenario.steps):
         if step == scenario.save_at and not scenario.saves_in_window:
             players[0].last_share = 0
         if step == scenario.overwrite_at:
@@ -39,6 +40,7 @@ class Optimizer:
         self.rule = kind(groups, **self.player.settings)
         self.scale = Scale(self.player.loss_scale)
         self.updates, self.skips, self.averages, self.last_share = 0, 0, {}, 0
+        self.norms = []
 
     def step(self, step):
         shares = [self._share(step, replica) for replica in range(self.scenario.replicas)]
@@ -52,7 +54,7 @@ class Optimizer:
         report = self._update(gradients, squares) | {
             "loss_scale": self.scale.value if scaled else 1
         }
-        if scaled:
+        if scaled and not report["spike"]:
             self.scale.adapt(report["applied"])
         return report
 
@@ -87,9 +89,9 @@ class Optimizer:
 
     def _update(self, gradients, squares):
         size = norm(gradients.values()).item()
-        if not math.isfinite(size):
+        if (spike := self._is_spike(size)) or not math.isfinite(size):
             self.skips += 1
-            return {"applied": False, "updates": self.updates, "skips": self.skips}
+            return {"applied": False, "spike": spike, "updates": self.updates, "skips": self.skips}
         player = self.player
         factor = player.clip_norm / max(size, player.clip_norm) if player.clip_norm else 1
         if player.average and not self.updates:
@@ -108,9 +110,17 @@ class Optimizer:
             self.last_share = 1 - self._now(player.average)
             average += self.last_share * (self.weights[name] - average)
         self.updates += 1
-        counts = {"applied": True, "updates": self.updates, "skips": self.skips}
+        counts = {"applied": True, "spike": False, "updates": self.updates, "skips": self.skips}
         norms = {name: gradient.norm().item() for name, gradient in gradients.items()}
         return counts | {"grad_norm": size, "norms": norms}
+
+    def _is_spike(self, size):
+        if not (self.player.skip_spikes and math.isfinite(size)):
+            return False
+        recent, self.norms = self.norms[-128:], [*self.norms, size]
+        if len(recent) < 64:
+            return False
+        return size > statistics.mean(recent) + self.player.skip_spikes * statistics.stdev(recent)
 
     def _now(self, setting):
         return setting(self.updates) if callable(setting) else setting

@@ -22,7 +22,7 @@ class Run:
     def train(self, resume):
         """Returns what was seen, and the examples of each lot that this process drew."""
         scenario, steps, lots = self.scenario, [], []
-        for step in range(STEPS):
+        for step in range(scenario.steps):
             # A save has the average take in the weights as they are, so the unbroken run saves too.
             save = (self.resume if resume else self.save) if step == scenario.save_at else None
             if save and not scenario.saves_in_window:
@@ -71,6 +71,7 @@ class Run:
             groups,
             clip_norm=player.clip_norm,
             average=player.average,
+            skip_spikes=player.skip_spikes,
             loss_scale=gs.DynamicScale(**scale) if isinstance(scale, dict) else scale,
             privacy=self.privacy,
             replicas=self.replicas,
@@ -181,7 +182,7 @@ class Run:
 
 
 def describe(report):
-    fields = "applied", "updates", "skips", "loss_scale"
+    fields = "applied", "updates", "spike", "skips", "loss_scale"
     seen = {field: getattr(report, field) for field in fields}
     if report.applied:
         norms = {name: tensor.norm for name, tensor in report.tensors.items()}

@@ -13,7 +13,7 @@ import torch
 from support import HALVES, RULES
 from torch import Tensor, nn
 
-STEPS = 6
+STEPS, STEPS_WITH_SPIKES = 6, 84  # a spike is told only after 64 finite gradients
 EXAMPLES, LOT_SIZE = 7, 3  # of a private run, which now and then draws an empty lot
 OVERWRITTEN = 3.0  # far from where any weight starts, so that no master rounds to it
 
@@ -29,6 +29,10 @@ LAYOUTS = {
     "chunks": lambda new: new(16_421),
 }
 DTYPES = [torch.float32, *HALVES, torch.float64]
+# The rules that differ most come first, since some tests draw only a few runs.
+FIRST = ["MuonAdamW", "SOAP", "AdamW", "Adafactor", "GlowAdam2", "LAMB", "Muon"]
+FIRST += ["ScheduleFreeAdamW", "SGD", "NAdam", "SparseAdam", "RMSprop"]
+ORDER = FIRST + [rule for rule in RULES if rule not in FIRST]
 # A dictionary stands for a `gs.DynamicScale`. These move, and meet their bounds, within STEPS.
 DYNAMIC_SCALES = [
     dict(init_scale=2.0**15, growth_interval=2),
@@ -59,6 +63,7 @@ class Player:
     clip_norm: float | None
     average: Any
     loss_scale: Any
+    skip_spikes: float | None = None
 
     @property
     def names(self):
@@ -74,6 +79,7 @@ class Scenario:
     dtypes: dict[str, torch.dtype]  # of each weight, whose name is its layout
     frozen: set[str]
     players: list[Player] = field(default_factory=list)
+    steps: int = STEPS
     save_at: int = 0  # the step before which the run is saved, and loaded into new objects
     saves_in_window: bool = False  # whether that waits until some of the step's gradients are kept
     overwrite_at: int | None = None  # the step before which the first weight is set from outside
@@ -164,10 +170,18 @@ def draw(seed, label="", *, replicas=1, private=False, overlap=True, ways=None):
     shares = [[names], [names[:2], names[2:]]]
     if overlap:
         shares += [[names[:4], names[2:] + names[:1]], [names[:2], names[2:], names]]
-    rules = [rule for rule in RULES if not (private and rule == "GlowAdam2")]
+    rules = [rule for rule in ORDER if not (private and rule == "GlowAdam2")]
     for i, share in enumerate(random.choice([[names], *shares])):
         rule = random.choice(rules) if i else rules[seed % len(rules)]
         scenario.players.append(_draw_player(random, scenario, rule, share))
+    return scenario
+
+
+def with_spikes(scenario):
+    """The same, long enough for the first player to skip its larger gradients after the resume."""
+    scenario.steps, scenario.players = STEPS_WITH_SPIKES, scenario.players[:1]
+    scenario.save_at += STEPS_WITH_SPIKES - 2 * STEPS
+    scenario.players[0].skip_spikes = 0.5
     return scenario
 
 
@@ -189,7 +203,7 @@ def _draw_player(random, scenario, rule, names):
     return Player(
         rule,
         settings,
-        groups=[(part, random.choice([0.01, 0.03, falling_rate])) for part in parts],
+        groups=[(part, random.choice([0.01, 0.03, falling_rate])) for part in parts if part],
         clip_norm=random.choice([None, 0.1, 2]),
         average=random.choice([None, 0.75, rising_decay]),
         loss_scale=random.choice(scales),

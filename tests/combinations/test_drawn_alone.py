@@ -2,7 +2,7 @@
 
 import pytest
 from library_run import Run
-from scenario import draw
+from scenario import draw, with_spikes
 from table import check_column
 from verdict import check_with_resume
 
@@ -26,6 +26,12 @@ def test_a_drawn_run(seed, backend):
 @draws(eager=11, numba=3, triton=1, cuda=11)
 def test_a_drawn_private_run(seed, backend):
     scenario = draw(seed, f"private {backend}", private=True)
+    check_with_resume(scenario, lambda resume: [Run(scenario, backend).train(resume)])
+
+
+@draws(eager=1, cuda=4)
+def test_a_drawn_run_with_spikes(seed, backend):
+    scenario = with_spikes(draw(seed, f"spikes {backend}"))
     check_with_resume(scenario, lambda resume: [Run(scenario, backend).train(resume)])
 
 

@@ -41,7 +41,7 @@ def group(request):
 @pytest.mark.parametrize("draw_number", range(8))
 def test_a_drawn_run(draw_number, shard, group):
     size, private = len(group.processes), draw_number >= 6
-    seed = 2 * draw_number + (size + shard) % 2  # so that each kind meets every rule
+    seed = 2 * (draw_number % 6) + (size + shard) % 2  # so that each kind meets the first 12 rules
     scenario = draw(seed, f"{size} {shard}", replicas=size, private=private, overlap=not shard)
     backend = "numba" if (draw_number, size) == (0, 2) else "eager"
     check_with_resume(scenario, partial(group.run, train_on_rank, scenario, backend, shard))

@@ -5,6 +5,7 @@ from itertools import chain
 import pytest
 import torch
 from float64_run import expect
+from scenario import STEPS
 from support import HALVES, ROUNDING, assert_identical
 
 
@@ -61,7 +62,9 @@ def _check_averages(scenario, player, averages, weights):
 def _assert_close(scenario, found, exact, what):
     """To a few roundings in the model's working precision, and for a half type, one in that too."""
     slack = 1e-12 if set(scenario.dtypes.values()) == {torch.float64} else 1e-6
-    slack *= max(ROUNDING.get(player.rule, 1) for player in scenario.players)
+    slack *= (
+        scenario.steps / STEPS * max(ROUNDING.get(player.rule, 1) for player in scenario.players)
+    )
     rtol = slack + (torch.finfo(found.dtype).eps / 2 if found.dtype in HALVES else 0)
     torch.testing.assert_close(
         found.double(), exact, rtol=rtol, atol=slack, msg=lambda text: f"{what}: {text}"
