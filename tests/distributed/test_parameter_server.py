@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from replica_support import TWO_REPLICA_RUNS, Recorded, gan
+from sparse_support import TOKENS, by_torch, table
+from sparse_support import loss_of as sparse_loss
 from support import assert_identical, assert_same_weights, loss_of, mlp, snapshot, through_disk
 
 import gradstep as gs
@@ -290,3 +292,47 @@ def test_refusals(servers):
     first.shutdown()
     with pytest.raises(RuntimeError, match="was shut down"):
         opt.minimize(loss_of(model, torch.ones(4)))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_sparse_gradients_stay_sparse(servers):
+    def work(model, replicas, part):
+        opt = gs.SparseAdam(model, lr=0.1, clip_norm=1.0, replicas=replicas)
+        for tokens in TOKENS:
+            opt.minimize(sparse_loss(model, tokens[part]), weight=len(tokens[part]))
+        assert opt.minimize(model(torch.zeros(0, dtype=torch.int64)).sum()).grad_norm == 0
+
+    at_once(work, models := [table(), table()], servers(2), [slice(1), slice(1, None)])
+    expected = by_torch("SparseAdam", table(), clip_norm=1.0)
+    torch.testing.assert_close(models[1].weight.detach(), expected)
+
+
+@pytest.mark.parametrize("kind", [gs.MuonAdamW, gs.SOAP, gs.ScheduleFreeAdamW])
+def test_modern_rules_equal_one_process_through_a_resume(servers, kind):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), mlp(norm=True))
+    models, average = [model, copy.deepcopy(model)], None if kind is gs.ScheduleFreeAdamW else 0.5
+    optimizers = [
+        kind(model, lr=0.02, average=average, replicas=replicas)
+        for model, replicas in zip(models, [*servers(1), None], strict=True)
+    ]
+    twins = [opt.averaged_model(model) for opt, model in zip(optimizers, models, strict=True)]
+    for step, x in enumerate(torch.randn(4, 8, 4)):
+        for model, opt in zip(models, optimizers, strict=True):
+            opt.minimize(loss_of(model, x))
+            model[0].weight.data[0] = 0  # a mask
+            if step == 1:
+                opt.load_state_dict(through_disk(opt.state_dict()))
+        assert_same_weights(*twins)
+    assert_same_weights(*models)
+    torch.testing.assert_close(*(opt.state_dict()["state"] for opt in optimizers))
+
+
+def test_a_spike_is_skipped_after_a_resume(servers):
+    opt = gs.SGD(model := mlp(), skip_spikes=6, replicas=servers(1)[0])
+    for step in range(64):
+        opt.minimize(model[0].bias.sum() * (1 + step % 2))
+    opt.load_state_dict(through_disk(opt.state_dict()))
+    before = copy.deepcopy(model)
+    assert opt.minimize(model[0].bias.sum() * 10).spike
+    assert_same_weights(model, before, rtol=0, atol=0)
+    assert opt.minimize(model[0].bias.sum()).applied

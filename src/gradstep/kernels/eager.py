@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradstep.kernels import sparse
 from gradstep.kernels.element import GRADIENT, WEIGHT, upcast
 from gradstep.kernels.executor import Executor, Inputs, Launch, Row
 from gradstep.kernels.interpreter import evaluate_scalars, run
@@ -60,7 +61,8 @@ class EagerSparseExecutor(EagerExecutor):
 
     def measure(self) -> tuple[float, NDArray[np.float64]]:
         gradient = self.inputs.sparse_gradients[self._index]
-        self._summed = None if gradient is None else upcast(gradient.detach()).coalesce()
+        name, weight = self._row.name, self._row.weight
+        self._summed = None if gradient is None else sparse.summed(gradient.to(weight.device), name)
         return self._measure({} if self._summed is None else {self._index: self._summed.values()})
 
     @torch.no_grad()

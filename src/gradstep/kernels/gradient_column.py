@@ -12,6 +12,7 @@ from torch import Tensor
 from gradstep.kernels import checks
 from gradstep.kernels.element import HALF
 from gradstep.kernels.executor import AddressReader, Inputs, Row
+from gradstep.kernels.sparse import summed
 
 _NULL = bytes(8)
 
@@ -108,7 +109,8 @@ class GradientColumn:
             return gradient if dtype else gradient.detach()  # type: ignore[no-any-return]
         check_gradient(gradient, weight, name)
         copy = torch.empty_like(weight, dtype=dtype or gradient.dtype)
-        return copy.copy_(gradient.detach().to_dense())
+        gradient = summed(gradient, name) if gradient.is_sparse else gradient.detach()
+        return copy.copy_(gradient.to_dense())
 
 
 def check_gradients(gradients: Sequence[Any], weights: Sequence[Tensor], names: list[str]) -> None:

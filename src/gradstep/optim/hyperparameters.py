@@ -68,6 +68,8 @@ class GroupReader:
             self._spec = GroupSpec(rule, flags, state, is_sparse(group), *self._packing(starts))
             if self._spec.is_sparse and self._spec.trace().calls:
                 raise TypeError(f"{name} calls a tensor function, so it cannot be sparse")
+            if self._spec.is_sparse and rule.reads_spread:
+                raise TypeError(f"{name} reads spread, which is dense, so it cannot be sparse")
             self._last_read = read if _is_constant(read) else None
         return self._spec
 

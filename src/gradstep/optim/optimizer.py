@@ -27,7 +27,7 @@ from gradstep.optim.selection import as_groups
 from gradstep.ranges import Range
 from gradstep.step import averaging, backward
 from gradstep.step.engine import Engine
-from gradstep.step.gradients import Gradients, from_caller
+from gradstep.step.gradients import Gradients, from_caller, to_caller
 from gradstep.step.graph import survey
 from gradstep.step.hyperparameters import Hyperparameters
 from gradstep.step.loss_scale import DynamicScale, LossScale, LossScaler
@@ -301,7 +301,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @untraced
     def gradients(self) -> dict[str, Tensor]:
-        """Copies of the accumulated gradients by name: unscaled, averaged, in float32 or wider."""
+        """Copies of the accumulated gradients by name: unscaled, averaged, in float32 or wider.
+
+        A sparse one stays sparse if its rule takes sparse steps.
+        """
         if self._privacy is not None:
             raise RuntimeError("a private optimizer has no gradients(): they have had no noise yet")
         self._parameters.follow(self.param_groups)
@@ -311,11 +314,8 @@ class Optimizer(torch.optim.Optimizer):
                 gradients = Gradients(tensors, list(map(backward.grad_of, tensors)))
                 for window in rivals:
                     window.show()
-            unscale, copies = (
-                gradients.unscale(),
-                zip(self._parameters.names, gradients.copies(), strict=True),
-            )
-            return {name: copy.mul_(unscale) for name, copy in copies if copy is not None}
+            specs = self._hyper.read_specs(self.param_groups, self.initial_state).groups
+            return to_caller(gradients, self._parameters, [spec.is_sparse for spec in specs])
 
     @untraced
     def apply(self, gradients: Mapping[str, Tensor | None]) -> Report:

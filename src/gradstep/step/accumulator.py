@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from gradstep.compat import dtensor
 from gradstep.compat.internals import accumulate_hooks_of, version_of
 from gradstep.compat.wrappers import Wrappers, Wrapping, has_process_group, mean_over
+from gradstep.kernels.sparse import stored_values
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.step import backward, other_optimizers
 from gradstep.step.backward import any_tensor, grad_of, requires_grad, restore_grads, set_grads
@@ -201,7 +202,7 @@ class Accumulator(GradientSource):
         foreign = {
             p: grad
             for p, grad in found.items()
-            if not isinstance(grad, Placeholder) and dtensor.local(grad).to_dense().any()
+            if not isinstance(grad, Placeholder) and stored_values(dtensor.local(grad)).any()
         }
         trained = {p: grad for p, grad in foreign.items() if p.requires_grad}
         if (parameter := other_optimizers.first_held_once(trained)) is not None:

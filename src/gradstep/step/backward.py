@@ -44,7 +44,8 @@ def restore_grads(parameters: Iterable[Tensor], values: Iterable[Tensor | None])
         except RuntimeError:
             if value is None or value.shape != parameter.shape:
                 raise
-            data, value.data = value.data, parameter.data
+            stand_in = value.data.to(parameter) if value.is_sparse else parameter.data
+            data, value.data = value.data, stand_in
             parameter.grad, value.data = value, data
 
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from gradstep.compat.dtensor import copy_all
 from gradstep.compat.internals import foreach_add_, foreach_mul_
 from gradstep.kernels.checks import TensorGuard
-from gradstep.kernels.element import new_like
+from gradstep.kernels.element import new_like, working_dtype
+from gradstep.kernels.sparse import summed
 from gradstep.step.parameters import Parameters
 
-_layout, _device = attrgetter("layout"), attrgetter("device")
+_device = attrgetter("device")
 
 
 class Buffers:
@@ -100,11 +101,13 @@ class Gradients:
 
     @torch.no_grad()
     def add(self, new: "Gradients") -> None:
-        """Adds in float32 or wider."""
+        """Adds in float32 or wider. A sum stays sparse while all of its terms are."""
         self.align(new.parameters)
         self.own()
         ratio, sums, terms = new.unit / self.unit, self.tensors, new.tensors
         rows = _present(terms)
+        if _any_sparse(sums) or _any_sparse(terms):
+            rows = [i for i in rows if not self._add_if_sparse(i, terms[i], ratio)]
         if later := [i for i in rows if sums[i] is not None]:
             totals: list[Any] = [sums[i] for i in later]
             foreach_add_(totals, _alike([terms[i] for i in later], totals), alpha=ratio)
@@ -131,20 +134,53 @@ class Gradients:
         ]
 
     def copies(self) -> list[Tensor | None]:
-        """Dense, and in float32 or wider."""
+        """In float32 or wider. Sparse ones stay sparse."""
         copy = Gradients(self.parameters, list(self.tensors))
         copy.own()
         return copy.tensors
 
+    def _add_if_sparse(self, row: int, term: Any, ratio: float) -> bool:
+        """Returns False, and does nothing, unless there is a sum, and it or the term is sparse."""
+        total = self.tensors[row]
+        if total is None or not (total.is_sparse or term.is_sparse):
+            return False
+        if not term.is_sparse:
+            (dense,) = self._take({row: term}, [row])
+            dense.mul_(ratio).add_(total)
+        elif total.is_sparse:
+            self.tensors[row] = total.add(term.to(total), alpha=ratio).coalesce()
+        else:
+            total.add_(term.to(total), alpha=ratio)
+        return True
+
     @torch.no_grad()
-    def _take(self, tensors: list[Tensor | None], rows: list[int]) -> list[Tensor]:
+    def _take(self, tensors: Any, rows: list[int]) -> list[Any]:
         """Makes copies of these rows of `tensors` our own."""
+        if sparse := [i for i in rows if tensors[i].is_sparse]:
+            for i in sparse:
+                like = self.parameters[i]
+                self.tensors[i] = tensors[i].to(like.device, working_dtype(like.dtype), copy=True)
+            self._take(tensors, [i for i in rows if i not in sparse])
+            return [self.tensors[i] for i in rows]
         parameters = [self.parameters[i] for i in rows]
         rooms = self.buffers.like(parameters) if self.buffers else list(map(new_like, parameters))
         copy_all(rooms, _alike([tensors[i] for i in rows], rooms))
         for i, room in zip(rows, rooms, strict=True):
             self.tensors[i] = room
         return rooms
+
+
+def to_caller(
+    gradients: Gradients, parameters: Parameters, is_sparse: list[bool]
+) -> dict[str, Tensor]:
+    """Copies of the true gradients. `is_sparse` says which groups take sparse steps."""
+    unscale, result = gradients.unscale(), {}
+    for name, group, x in zip(parameters.names, parameters.groups, gradients.copies(), strict=True):
+        if x is not None and x.is_sparse:
+            x = summed(x, name) if is_sparse[group] else summed(x, name).to_dense()
+        if x is not None:
+            result[name] = x.mul_(unscale)
+    return result
 
 
 def from_caller(
@@ -168,6 +204,7 @@ def from_caller(
     pairs = zip(parameters.names, parameters.tensors, strict=True)
     tensors = [given.get(name) if parameter.requires_grad else None for name, parameter in pairs]
     tensors = [None if x is None else x.detach() for x in tensors]  # which resolves a placeholder
+    tensors = [x if x is None or x.layout is torch.strided else x.to_sparse_coo() for x in tensors]
     # Among replicas, one that has no gradient must not count.
     weight = (accumulated and accumulated.examples) or float(bool(_present(tensors)))
     scale = accumulated.loss_scale if accumulated else loss_scale
@@ -178,9 +215,12 @@ def _present(tensors: list[Tensor | None]) -> list[int]:
     return [i for i, tensor in enumerate(tensors) if tensor is not None]
 
 
+def _any_sparse(tensors: list[Tensor | None]) -> bool:
+    return any(tensor.is_sparse for tensor in tensors if tensor is not None)
+
+
 def _alike(tensors: list[Any], sums: list[Tensor]) -> list[Tensor]:
-    """Dense, and on the devices of the sums."""
-    are_dense = set(map(_layout, tensors)) == {torch.strided}
-    if are_dense and list(map(_device, tensors)) == list(map(_device, sums)):
+    """On the devices of the sums."""
+    if list(map(_device, tensors)) == list(map(_device, sums)):
         return tensors
-    return [tensor.to(total).to_dense() for tensor, total in zip(tensors, sums, strict=True)]
+    return [tensor.to(total) for tensor, total in zip(tensors, sums, strict=True)]

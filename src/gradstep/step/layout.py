@@ -50,7 +50,7 @@ class Layout:
         # A shard is a view, which would stay behind if its parameter moved.
         self._wholes = checks.TensorGuard(tensors) if sharding.is_sharded else None
         self._dense = [i for i, row in enumerate(rows) if groups[i].is_sparse and not row.sparse]
-        self._sparse = [i for i, row in enumerate(rows) if row.sparse]
+        self.sparse = [i for i, row in enumerate(rows) if row.sparse]
         self._present: list[bool] | None = None
 
     def holds(self, entries: Entries, hyper: Hyperparameters) -> bool:
@@ -78,7 +78,7 @@ class Layout:
             map(_is_sparse, map(gradients.__getitem__, self._dense_present))
         ):
             return False
-        return not self._sparse or all(gradients[i].is_sparse for i in self._sparse if present[i])
+        return not self.sparse or all(gradients[i].is_sparse for i in self.sparse if present[i])
 
     def bind(self, gradients: Gradients, present: list[bool]) -> None:
         tensors = gradients.tensors

@@ -1,6 +1,6 @@
 """One parameter's state, made ready for a step, as a row of the table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ class Stock(NamedTuple):
     sharding: Sharding
     backend: str
     note: Callable[[tuple[Tensor, str]], Any]  # is told of each tensor that is created
+    sparse: Collection[int] = ()  # rows that were, so that tables may take turns without a rebuild
 
 
 class Slot:
@@ -50,7 +51,8 @@ class Slot:
         self._has_average = (
             averaged and has_memory and (parameter.requires_grad or "average" in entry)
         )
-        self._is_sparse = group.is_sparse and has_gradient and gradient.is_sparse
+        is_sparse = gradient.is_sparse if has_gradient else i in stock.sparse
+        self._is_sparse = group.is_sparse and is_sparse
         if has_gradient or self._has_average:
             check_trainable(parameter, name)
         if has_gradient:

@@ -63,7 +63,7 @@ class StateSpec:
         return copy.copy_(tensor)
 
     def check_saved(self, value: Any, parameter: Tensor, name: str, may_be_half: bool) -> Tensor:
-        """A checkpoint's tensor for the whole parameter, made dense."""
+        """A checkpoint's tensor for the whole parameter. All but a gradient are made dense."""
         label = f"the saved {self.name} of {name}"
         dtype = self.dtype(parameter)
         kind = "floating-point" if dtype.is_floating_point else str(dtype)
@@ -73,11 +73,12 @@ class StateSpec:
             raise ValueError(f"{label} has shape {(*value.shape,)}, not {shape}")
         if value.dtype in HALF and not may_be_half:
             raise ValueError(f"{label} was cast to the dtype {value.dtype}, and lost its digits")
+        if self is GRADIENT:
+            return value
         local = dtensor.local(value := value.to_dense())
         # The sum is much the quicker test, but infinities of both signs fail it too.
         if (
-            self is not GRADIENT
-            and dtype.is_floating_point
+            dtype.is_floating_point
             and math.isnan(local.sum())
             and local.isnan().any()
         ):

@@ -53,8 +53,11 @@ class State:
             self.settle_others()
         layout = self._layout
         if not (layout and layout.holds(self.entries, hyper) and layout.serves(gradients, present)):
+            stock = self._stock(self._created.append)._replace(
+                sparse=layout.sparse if layout else ()
+            )
             self._layout = self._resting = None
-            layout = self._layout = Layout(self._stock(self._created.append), hyper, gradients)
+            layout = self._layout = Layout(stock, hyper, gradients)
             layout.serves(gradients, present)
         return layout
 

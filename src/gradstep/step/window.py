@@ -17,6 +17,7 @@ from torch.nn.utils import get_total_norm
 
 from gradstep.compat import dtensor
 from gradstep.compat.internals import foreach_mul_, version_of
+from gradstep.kernels.sparse import stored_values
 from gradstep.step.backward import any_tensor, grad_of, restore_grads
 from gradstep.step.gradients import Gradients
 from gradstep.step.parameters import Parameters
@@ -234,5 +235,5 @@ def _has_values(tensors: list[Tensor | None]) -> bool | Tensor:
     """On the CPU the smallest tensor nearly always answers. A device answers without a wait."""
     present = [tensor for tensor in tensors if tensor is not None]
     if all(map(_is_cpu, present)):
-        return any(dtensor.local(x).to_dense().any() for x in sorted(present, key=Tensor.numel))
+        return any(stored_values(dtensor.local(x)).any() for x in sorted(present, key=Tensor.numel))
     return get_total_norm([dtensor.local(x).detach().to_dense() for x in present], 1) != 0

@@ -12,6 +12,7 @@ from gradstep.compat.internals import foreach_add_, foreach_zero_
 from gradstep.distributed.all_reduce.partition import ShardSpec
 from gradstep.distributed.model_tensors import dense_strides
 from gradstep.distributed.ranks import Ranks
+from gradstep.kernels.element import upcast
 
 BUCKET_SIZE = 2**22  # elements. A bucket is closed once it has so many.
 
@@ -102,7 +103,9 @@ class Bucket:
                     missing.append(slot.view)
                 else:
                     views.append(slot.view)
-                    pieces.append(slot.of(tensor.to_dense() if tensor.is_sparse else tensor))
+                    pieces.append(
+                        slot.of(upcast(tensor).to_dense() if tensor.is_sparse else tensor)
+                    )
             if position and views:
                 moved = [piece.to(self.flat.device) for piece in pieces]
                 foreach_add_(views, moved, alpha=factor)

@@ -28,9 +28,11 @@ class ShardSpec(NamedTuple):
 
     def piece(self, tensor: Tensor, rank: int) -> Tensor:
         if self.owner is not None:
-            return tensor if self.owner == rank else tensor.new_empty(0)
+            is_owner = self.owner == rank
+            return tensor if is_owner else tensor.new_empty(0, layout=torch.strided)
         start, stop = self.bounds[rank : rank + 2]
-        return tensor.narrow(self.dim, start, stop - start)
+        narrow = tensor.narrow_copy if tensor.is_sparse else tensor.narrow
+        return narrow(self.dim, start, stop - start)
 
 
 class Partition(Sharding):

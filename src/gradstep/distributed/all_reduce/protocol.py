@@ -1,14 +1,18 @@
 """The messages of one step: a header, the buckets in their order, and a trailer.
 
+The trailer announces what follows it: sparse gradients, and whatever else is in no bucket.
+
 Every rank sends the same sequence, whatever it computed, and whether or not it sends during its
 backward pass. A fault on one rank travels in the header or the trailer, so that all ranks raise.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from gradstep.distributed.all_reduce.reducer import Reducer
+from gradstep.distributed.all_reduce.sparse import SparseTerms
 from gradstep.distributed.header import Header, check_rows
 from gradstep.distributed.ranks import Ranks, as_message
 from gradstep.step.gradients import Gradients
@@ -17,12 +21,16 @@ from gradstep.step.gradients import Gradients
 class Exchange:
     """What follows headers that announced gradients."""
 
-    def __init__(self, ranks: Ranks, headers: list[Header], reducer: Reducer) -> None:
+    def __init__(
+        self, ranks: Ranks, headers: list[Header], reducer: Reducer, names: Sequence[str]
+    ) -> None:
         self.headers, self._ranks, self.reducer = headers, ranks, reducer
         # Where all ranks have one weight and scale, as is usual, nothing has to be multiplied.
         self._unit = max(header.unit for header in headers)
         self.sent, self.is_over, self.weights_differ = 0, False, False
-        self._present = [False] * len(reducer.parameters)
+        self._is_dense = [False] * len(reducer.parameters)
+        self._sparse = SparseTerms(ranks, reducer.parameters, names)
+        self._unbucketed: list[Gradients] | None = None  # the terms, for the rows in no bucket
 
     def finish(self, found: Gradients | None, settings: int, weights: int) -> Gradients:
         """The sums, for each parameter that has a gradient on some rank."""
@@ -32,7 +40,15 @@ class Exchange:
         check_rows([{"failed": failed, "settings": theirs} for failed, theirs, _ in heads])
         self.weights_differ = any(theirs != weights for _, _, theirs in heads)
         examples = sum(header.examples for header in self.headers)
-        total = self.reducer.total(rows[:, 3:].any(0).tolist(), self._unit, examples)
+        codes, sparse = rows[:, 3:], {}
+        is_dense = codes.amax(0).tolist()
+        if max(is_dense) > 1:
+            sizes = (codes // 2).long()
+            for row in sizes.any(0).nonzero().flatten().tolist():
+                sparse[row] = self._sparse.total(row, sizes[:, row].tolist())
+            is_dense = (codes % 2).amax(0).tolist()
+        self.reducer.sum_unbucketed(is_dense, self._unbucketed or [], self._unit)
+        total = self.reducer.total(is_dense, sparse, self._unit, examples)
         total.loss_scale = max(header.loss_scale for header in self.headers) or None
         return total
 
@@ -44,19 +60,37 @@ class Exchange:
     def send_rest(self, terms: Sequence[Gradients]) -> None:
         while self.sent < len(self.reducer.buckets):
             self.send_next(terms)
+        if self._unbucketed is None:
+            self._unbucketed = self._without_sparse(terms, self.reducer.unbucketed)
 
     def send_next(self, terms: Sequence[Gradients]) -> list[int]:
         """Returns the rows of the bucket."""
         rows = self.reducer.buckets[self.sent].rows
-        self.reducer.send(self.sent, terms, self._unit)
+        self.reducer.send(self.sent, self._without_sparse(terms, rows), self._unit)
         self.sent += 1
-        for term in terms:
-            for row in rows:
-                self._present[row] |= term.tensors[row] is not None
         return rows
+
+    def _without_sparse(self, terms: Sequence[Gradients], rows: Sequence[int]) -> list[Gradients]:
+        """Keeps the sparse gradients in these rows back, and notes the dense ones."""
+        result = list(terms)
+        for position, term in enumerate(terms):
+            for row in rows:
+                if (tensor := term.tensors[row]) is None:
+                    continue
+                if not tensor.is_sparse or self.reducer.reads_spread[row]:
+                    self._is_dense[row] = True
+                    continue
+                self._sparse.add(row, tensor, term.unit / self._unit)
+                if result[position] is term:
+                    result[position] = replace(term, tensors=list(term.tensors))
+                result[position].tensors[row] = None
+        return result
 
     def _trailers(self, head: list[int]) -> Tensor:
         self.is_over = True
-        trailers = self._ranks.start_gather(as_message(head + self._present))
+        codes: list[int] = list(self._is_dense)
+        for row, size in self._sparse.sizes().items():
+            codes[row] += 2 * size
+        trailers = self._ranks.start_gather(as_message(head + codes))
         self.reducer.wait()
         return trailers()

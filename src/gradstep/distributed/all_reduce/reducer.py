@@ -1,7 +1,7 @@
 """The buckets of one optimizer, in the order in which a backward pass fills them."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import compress
 
 import torch
@@ -11,6 +11,7 @@ from gradstep.distributed.all_reduce.buckets import Bucket, runs
 from gradstep.distributed.all_reduce.heap import Heap
 from gradstep.distributed.all_reduce.partition import ShardSpec
 from gradstep.distributed.all_reduce.shared_memory import SharedBucket
+from gradstep.distributed.all_reduce.sparse import gather_stored
 from gradstep.distributed.ranks import Ranks
 from gradstep.distributed.spread import spread_of
 from gradstep.kernels.element import working_dtype
@@ -18,7 +19,10 @@ from gradstep.step.gradients import Gradients
 
 
 class Reducer:
-    """Carries the gradients of the parameters that are `travelling`, and their new weights back."""
+    """Carries the gradients of the parameters that are `travelling`, and their new weights back.
+
+    The `tables`, which are expected to get sparse gradients, are in no bucket.
+    """
 
     @torch.inference_mode(False)  # the buffers outlive an evaluation
     def __init__(
@@ -27,16 +31,22 @@ class Reducer:
         travelling: Sequence[bool],
         ranks: Ranks,
         specs: Mapping[Tensor, ShardSpec] | None,
-        with_squares: bool,
+        reads_spread: Sequence[bool],
+        tables: Collection[int],
         shared_memory: bool,
     ) -> None:
-        self.parameters = parameters
+        self.parameters, self.reads_spread = parameters, reads_spread
+        self._ranks, self._specs, with_squares = ranks, specs, any(reads_spread)
+        self.unbucketed = [i for i in sorted(tables) if travelling[i] and not reads_spread[i]]
+        self._spares: dict[tuple[int, torch.dtype], Bucket] = {}
+        self._stored: dict[int, Tensor | None] = {}  # indices of this step's tables; None is all
         kind = SharedBucket if shared_memory else Bucket
         self._meet = ranks.meet if shared_memory else lambda: None
         self.buckets: list[Bucket] = []
         self._squares: list[Bucket] = []
         self._weights: list[Bucket] = []
-        last_first = reversed(list(compress(enumerate(parameters), travelling)))
+        carried = compress(enumerate(parameters), travelling)
+        last_first = reversed([(i, p) for i, p in carried if i not in self.unbucketed])
         for run in runs(last_first, sharded=specs is not None):
             like, dtype = {i: parameters[i] for i in run}, parameters[run[0]].dtype
             self.buckets.append(bucket := kind(like, working_dtype(dtype), ranks, specs))
@@ -70,23 +80,62 @@ class Reducer:
         self._meet()
         for bucket in self.buckets + self._squares:
             bucket.finish_sum()
-        if not self._weights:  # each rank has summed its stretch for all
+        if self._specs is None:  # each rank has summed its stretch for all
             self._meet()
 
     @torch.no_grad()
-    def total(self, present: Sequence[bool], unit: float, examples: float) -> Gradients:
+    def sum_unbucketed(
+        self, is_dense: Sequence[float], terms: Sequence[Gradients], unit: float
+    ) -> None:
+        """A table may get a dense gradient after all, as when it is tied to the output layer."""
+        for row in self.unbucketed:
+            if is_dense[row]:
+                bucket = self._spare(row, working_dtype(self.parameters[row].dtype))
+                bucket.start_sum(bucket.pack([(x.tensors, x.unit / unit) for x in terms]))
+                bucket.finish_sum()
+                self._sums[row] = self._own_views([bucket])[row]
+
+    @torch.no_grad()
+    def total(
+        self, is_dense: Sequence[float], sparse: Mapping[int, Tensor], unit: float, examples: float
+    ) -> Gradients:
         for bucket, squares in zip(self.buckets, self._squares, strict=False):
             spread_of(bucket.own, squares.own, examples)
-        tensors = [total if here else None for total, here in zip(self._sums, present, strict=True)]
+        tensors = [x if here else None for x, here in zip(self._sums, is_dense, strict=True)]
+        self._stored = {
+            row: None if is_dense[row] else sparse[row].indices()
+            for row in self.unbucketed
+            if is_dense[row] or row in sparse
+        }
+        for row, own in sparse.items():
+            if self._specs is not None:
+                own = self._specs[self.parameters[row]].piece(own, self._ranks.rank)
+            dense = tensors[row]
+            tensors[row] = own if dense is None else dense.add_(own.to(dense.device))
         return Gradients(self.parameters, tensors, unit, examples, spreads=self._spreads)
 
     @torch.no_grad()
-    def gather_weights(self) -> None:
+    def gather_weights(self, is_sparse: Callable[[Tensor], bool]) -> None:
+        """`is_sparse` tells whether a parameter's rule moves only what its gradient stores."""
+        assert self._specs is not None
         for bucket in self._weights:
             bucket.start_gather(self.parameters)
         self._meet()
         for bucket in self._weights:
             bucket.finish_gather(self.parameters)
+        for row, indices in self._stored.items():
+            if is_sparse(table := self.parameters[row]) and indices is not None:
+                gather_stored(self._ranks, table, indices, self._specs[table])
+            else:
+                (bucket := self._spare(row, table.dtype)).start_gather(self.parameters)
+                bucket.finish_gather(self.parameters)
+
+    @torch.inference_mode(False)
+    def _spare(self, row: int, dtype: torch.dtype) -> Bucket:
+        if (row, dtype) not in self._spares:
+            like = {row: self.parameters[row]}
+            self._spares[row, dtype] = Bucket(like, dtype, self._ranks, self._specs)
+        return self._spares[row, dtype]
 
     def _own_views(self, buckets: list[Bucket]) -> list[Tensor | None]:
         """By index. A tensor that another rank owns is an empty one here."""

@@ -33,6 +33,7 @@ from gradstep.step.state import Entries
 from gradstep.step.strategy import Capability, NamedRule, Strategy
 
 Batch = TypeVar("Batch")
+_TABLES = nn.Embedding, nn.EmbeddingBag
 
 
 class AllReduce:
@@ -175,7 +176,7 @@ class _Rank(Strategy):
             assert self._reducer is not None
             self._has_new_weights = False
             if self.replicas.shard:
-                self._reducer.gather_weights()
+                self._reducer.gather_weights(lambda p: self._group(p).is_sparse)
             self._checksums.accept()
 
     def abort(self, error: BaseException) -> None:
@@ -215,11 +216,12 @@ class _Rank(Strategy):
             self._reducer, self._travelling = None, travelling
         if self._reducer is None:
             specs = self._partition.specs if self.replicas.shard else None
-            squares = self._ranks.size > 1 and any(x.spec.rule.reads_spread for x in self.rules)
+            ranks, is_shared = self._ranks, self.replicas.shared_memory
+            spreads = [ranks.size > 1 and self._group(p).rule.reads_spread for p in parameters]
             self._reducer = Reducer(
-                parameters, travelling, self._ranks, specs, squares, self.replicas.shared_memory
+                parameters, travelling, ranks, specs, spreads, self._tables, is_shared
             )
-        self._exchange = Exchange(self._ranks, headers, self._reducer)
+        self._exchange = Exchange(self._ranks, headers, self._reducer, self.engine.parameters.names)
         return self._exchange
 
     def _header(self, call: str) -> Header:
@@ -242,7 +244,11 @@ class _Rank(Strategy):
         # It depends on the sizes alone, so that a resumed run adds in the same order.
         self._reducer, self.overlaps = None, is_worth_overlapping(tensors)
         specs = [partition.specs[p] for p in tensors] if self.replicas.shard else None
-        self._layout = digest((list(map(model_tensors.describe, tensors, parameters.names)), specs))
+        # They are known by their layers, and not by their gradients, for the same reason.
+        tables = {x.weight for x in parameters.layers if isinstance(x, _TABLES) and x.sparse}
+        self._tables = [row for row, tensor in enumerate(tensors) if tensor in tables]
+        lines = list(map(model_tensors.describe, tensors, parameters.names))
+        self._layout = digest((lines, specs, self._tables))
         names = self._frozen | dict(zip(tensors, parameters.names, strict=True))
         dense = {tensor: name for tensor, name in names.items() if tensor.layout is torch.strided}
         self._checksums = WeightChecksums(dense, self._versions)
@@ -257,6 +263,10 @@ class _Rank(Strategy):
             self._partition.keep_whole({p: name for p, name in names if group_of[p].trace().calls})
         self._groups, self._group_of = (parameters.version, groups), group_of
 
+    def _group(self, parameter: Tensor) -> GroupSpec:
+        """One that was put into `param_groups` by hand has none until its first step."""
+        return self._group_of.get(parameter, self.rules[0].spec)
+
     # Checkpoints
 
     def full_state(self, keys: Collection[str] | None, is_idle: bool) -> Entries:
@@ -268,7 +278,7 @@ class _Rank(Strategy):
         parameters, wanted, stored = self.engine.parameters, [], []
         held = {p: entries[p] for p in parameters.tensors if p in entries}
         for row, p in enumerate(parameters.tensors):
-            group = self._group_of.get(p, self.rules[0].spec)
+            group = self._group(p)
             for key, spec in (group.columns() | group.shaped(p)).items() if p in held else ():
                 if held[p].get(key) is not None and (not keys or key in keys):
                     wanted.append((p, spec))

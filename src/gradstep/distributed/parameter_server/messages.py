@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradstep.distributed.model_tensors import bits
+from gradstep.kernels.sparse import from_parts, summed
 from gradstep.step.hyperparameters import Hyperparameters
 from gradstep.step.progress import Progress
 from gradstep.step.report import Report
@@ -33,6 +34,22 @@ class Packed(NamedTuple):
         if self.dtype.is_complex:
             return torch.view_as_complex(tensor.view(self.dtype.to_real()))
         return tensor.view(self.dtype)
+
+
+class PackedSparse(NamedTuple):
+    indices: Packed
+    values: Packed
+    shape: tuple[int, ...]
+
+    def tensor(self) -> Tensor:
+        return from_parts(self.indices.tensor(), self.values.tensor(), self.shape)
+
+
+def pack_gradient(gradient: Tensor, name: str) -> Packed | PackedSparse:
+    if not gradient.is_sparse:
+        return Packed.of(gradient)
+    rows = summed(gradient, name)
+    return PackedSparse(Packed.of(rows.indices()), Packed.of(rows.values()), tuple(rows.shape))
 
 
 def pack_entry(entry: Entry, keys: Collection[str] | None = None) -> Entry:
@@ -88,7 +105,7 @@ Writes = dict[int, tuple[Packed | None, Packed]]
 class Parcel(NamedTuple):
     """The part of a gradient that goes to one server, by row."""
 
-    gradients: dict[int, Packed]
+    gradients: dict[int, Packed | PackedSparse]
     trainable: set[int]
     writes: Writes
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradstep.distributed.parameter_server.messages import (
     Packed,
+    PackedSparse,
     Parcel,
     Player,
     Ref,
@@ -135,7 +136,7 @@ class _Part:
         progress = Progress(LossScaler(None, is_fixed=False), max_skips=2**53)
         self.engine = Engine(State(parameters, player.backend, sharding), progress)
 
-    def in_order(self, gradients: dict[int, Packed]) -> list[Tensor | None]:
+    def in_order(self, gradients: dict[int, Packed | PackedSparse]) -> list[Tensor | None]:
         return [gradients[row].tensor() if row in gradients else None for row in self.weights]
 
     def write(self, parcel: Parcel) -> None:

@@ -21,6 +21,7 @@ from gradstep.distributed.parameter_server.messages import (
     Terms,
     Writes,
     pack_entry,
+    pack_gradient,
     unpack_entry,
 )
 from gradstep.distributed.parameter_server.weights import Weights
@@ -163,8 +164,9 @@ class Worker(Strategy):
         return self._version
 
     def _parcel(self, rows: list[int], gradients: dict[int, Tensor], writes: Writes) -> Parcel:
+        names = self.engine.parameters.names
         return Parcel(
-            {row: Packed.of(gradients[row]) for row in rows if row in gradients},
+            {row: pack_gradient(gradients[row], names[row]) for row in rows if row in gradients},
             {row for row in rows if self._parameters[row].requires_grad},
             {row: writes[row] for row in rows if row in writes},
         )

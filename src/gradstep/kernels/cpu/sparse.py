@@ -15,6 +15,7 @@ from gradstep.kernels.cpu import loops as kernels
 from gradstep.kernels.cpu.executor import GRAIN, NumbaExecutor, parallel_for
 from gradstep.kernels.element import working_dtype
 from gradstep.kernels.executor import Inputs, Launch, Row
+from gradstep.kernels.sparse import out_of_bounds
 
 
 class NumbaSparseExecutor(NumbaExecutor):
@@ -38,9 +39,9 @@ class NumbaSparseExecutor(NumbaExecutor):
         gradient, self._summed = self.inputs.sparse_gradients[self._index], None
         self._gradients[self._index] = 0
         if gradient is not None and (parts := sparse_parts(gradient))[1].numel():
-            indices, values = parts[0].numpy(), parts[1].to(self._work).numpy(force=True)
+            indices, values = parts[0].numpy(force=True), parts[1].to(self._work).numpy(force=True)
             if len(indices) != 1:
-                indices = np.ravel_multi_index(indices, self._shape[: len(indices)])
+                indices = self._flattened(indices)
             values = np.ascontiguousarray(values).reshape(len(values), -1)
             width, indices = values.shape[1], np.ascontiguousarray(indices).reshape(len(values))
             try:
@@ -48,7 +49,7 @@ class NumbaSparseExecutor(NumbaExecutor):
                     indices, values, self._shape.numel() // width
                 )
             except IndexError:
-                raise IndexError(f"the sparse gradient of {self._name} is out of bounds") from None
+                raise out_of_bounds(self._name) from None
             self._job_words[_INDICES], self._job_words[_WIDTH] = where, width
             self._chunk_words[_STOP] = self._summed[1].size
         self._measure()
@@ -62,6 +63,12 @@ class NumbaSparseExecutor(NumbaExecutor):
         count, width = summed[1].shape
         bounds = map(ctypes.c_int64, (0, count, 1 + GRAIN // width))
         return [partial(parallel_for, *bounds, self._update, self._context), partial(len, summed)]
+
+    def _flattened(self, indices: NDArray[Any]) -> NDArray[Any]:
+        try:
+            return np.asarray(np.ravel_multi_index(tuple(indices), self._shape[: len(indices)]))
+        except ValueError:
+            raise out_of_bounds(self._name) from None
 
     def _cut(self, indices: list[int]) -> NDArray[Any]:
         return super()._cut(indices)[:1]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gradstep.kernels.element import new_like
 from gradstep.optim.checkpoint.format import COMPACT_FORMAT
 from gradstep.ranges import FINITE, NOT_NEGATIVE
 from gradstep.step import packing
+from gradstep.step.gradients import Gradients
 from gradstep.step.hyperparameters import GroupSpec
 from gradstep.step.sharding import Sharding
 from gradstep.step.specs import GRADIENT
@@ -76,7 +76,7 @@ def _checked(
             entry[key] = copy.deepcopy(value)  # the user's own
         else:
             value = spec.check_saved(value, parameter, name, may_be_half=version is None)
-            entry[key] = new_like(parameter).copy_(value) if spec is GRADIENT else value
+            entry[key] = Gradients([parameter], [value]).copies()[0] if spec is GRADIENT else value
     return entry
 
 
