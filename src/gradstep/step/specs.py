@@ -77,11 +77,7 @@ class StateSpec:
             return value
         local = dtensor.local(value := value.to_dense())
         # The sum is much the quicker test, but infinities of both signs fail it too.
-        if (
-            dtype.is_floating_point
-            and math.isnan(local.sum())
-            and local.isnan().any()
-        ):
+        if dtype.is_floating_point and math.isnan(local.sum()) and local.isnan().any():
             raise ValueError(f"{label} is damaged: it holds a NaN")
         return value  # type: ignore[no-any-return]
 

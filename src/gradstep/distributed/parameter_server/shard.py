@@ -107,6 +107,10 @@ class Shard:
         rows = self._players[number].weights.items()
         return [ray.put({r: Packed.of(w) for r, w in rows if everything or w in changed})]
 
+    @torch.no_grad()
+    def write(self, number: int, parcel: list[Ref]) -> None:
+        self._players[number].write(ray.get(parcel[0]))
+
     def read_state(self, number: int, keys: Collection[str] | None) -> list[Ref]:
         part = self._players[number]
         part.engine.state.settle_average()

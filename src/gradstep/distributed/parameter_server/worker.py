@@ -190,7 +190,10 @@ class Worker(Strategy):
     def full_state(self, keys: Collection[str] | None, is_idle: bool) -> Entries:
         """Also brings the model up to date, so that it and the state are of one update."""
         self._amend_load()
-        reply = self._connection.call("read_state", self._number, keys)
+        is_training = self._has_pushed and not is_swapped(self.engine.parameters)
+        writes = self._weights.likely_writes(()) if is_training else {}
+        parcels = self._put(lambda rows: self._parcel(rows, {}, writes)) if writes else {}
+        reply = self._connection.call("read_state", self._number, keys, self._version, parcels)
         if is_idle:
             self._adopt(reply._replace(weights=[]) if reply.version == self._version else reply)
         rows = (item for part in reply.asked_for for item in part.items())
