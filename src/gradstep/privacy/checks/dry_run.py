@@ -17,7 +17,10 @@ from gradstep.kernels.element import HALF
 from gradstep.privacy.checks.draws import Draws, forked_other_generators, is_random
 from gradstep.privacy.checks.model_state import ModelState
 from gradstep.privacy.per_example.precision import without_tf32
+from gradstep.privacy.shared_context import SharedContext
 from gradstep.step.suspension import suspension
+
+_uncompiled = SharedContext(uncompiled)  # the compiler's stance is one for all threads
 
 
 class Recording(DispatchMode):
@@ -35,7 +38,7 @@ class Recording(DispatchMode):
             if threading.get_ident() == thread:
                 self.state.add(module)
 
-        with uncompiled(), register_module_forward_pre_hook(before_forward), self:
+        with _uncompiled, register_module_forward_pre_hook(before_forward), self:
             yield
 
     def __torch_dispatch__(
