@@ -27,6 +27,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def one_thread(request):
+    """Waking a second thread costs tiny tensors more than it saves, and much more under load."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(usual if request.node.get_closest_marker("threaded") else 1)
+    yield
+    torch.set_num_threads(usual)
+
+
 @pytest.fixture(params=["numba", "eager", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request):
     """A back end's name. For the GPU's, tensors are created on it while the test runs."""

@@ -67,6 +67,7 @@ def test_the_gradient_is_the_clipped_sum_and_noise_over_the_lot_size():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.threaded
 def test_the_noise_is_gaussian_and_independent(dtype):
     noise = torch.zeros(2**20, dtype=dtype)
     Stream(1, "noise", 1).add_noise(noise, 2)

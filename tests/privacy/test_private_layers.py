@@ -196,6 +196,7 @@ def test_an_example_that_is_not_finite_counts_as_zero(name, fault):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.threaded
 def test_convolutions_of_odd_shapes(seed):
     draw = random.Random(seed)
     rank, groups = draw.randint(1, 3), draw.choice([1, 1, 2, 3])
@@ -228,6 +229,7 @@ def test_the_convolution_kernel_refuses_to_read_outside_its_inputs(fault):
         correlate(**sound | fault)
 
 
+@pytest.mark.threaded
 def test_a_product_large_enough_for_onednn():
     x = torch.randn(6, 24, 1201)
     x[2] = math.nan

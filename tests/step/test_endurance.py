@@ -45,12 +45,15 @@ def memory_growth(steps):
     return (memory_after(steps) - before).tolist()
 
 
-def test_memory_stays_flat_over_100_000_steps():
-    # In this process, a leak could hide in the memory that earlier tests have freed.
+@pytest.fixture(scope="module", autouse=True)
+def long_run(request):
+    """In this process, a leak could hide in the memory that earlier tests have freed.
+
+    The other process starts early, and runs beside the rest of this file.
+    """
+    is_wanted = any("memory_stays_flat" in item.name for item in request.session.items)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        resident, blocks = pool.submit(memory_growth, 100_000).result()
-    assert resident < 3e6  # the least that malloc gives is 32 bytes, and the heap settles by 1 MB
-    assert blocks < 500  # one for every other load
+        yield is_wanted and pool.submit(memory_growth, 100_000)
 
 
 def test_private_steps_leave_no_objects_behind():
@@ -146,7 +149,14 @@ def test_two_threads_can_compile_and_step_privately_at_once():
         torch.manual_seed(0)
         return [(mlp(), torch.randn(rows, 4)) for rows in (3, 5)]
 
-    barrier = threading.Barrier(2, timeout=60)
+    barrier, stance = threading.Barrier(2, timeout=60), torch._dynamo.eval_frame._stance
     with ThreadPoolExecutor(2) as pool:
         futures = [pool.submit(train, *job, barrier.wait) for job in jobs()]
+    assert torch._dynamo.eval_frame._stance == stance
     assert_identical([future.result() for future in futures], [train(*job) for job in jobs()])
+
+
+def test_memory_stays_flat_over_100_000_steps(long_run):
+    resident, blocks = long_run.result()
+    assert resident < 3e6  # the least that malloc gives is 32 bytes, and the heap settles by 1 MB
+    assert blocks < 500  # one for every other load
