@@ -145,8 +145,12 @@ def autoencoder():
     return nn.Sequential(perceptron(6, 4, 2), perceptron(2, 4, 6)), ["1.2"]
 
 
+def wrapped():
+    return nn.Sequential(holder(a=nn.Linear(4, 4), b=nn.Linear(4, 3))), ["b"]
+
+
 MODELS = [
     gpt2, llama, mixtral, experts_with_biases, bert, t5, vit, resnet18, lora, lora_classifier,
     nanogpt, head_before_the_blocks, timm_vit, convolutions, a_layer_as_wide_as_the_vocabulary,
-    regression, several_heads, lstm, attention, parametrized, autoencoder,
+    regression, several_heads, lstm, attention, parametrized, autoencoder, wrapped,
 ]  # fmt: skip

@@ -54,7 +54,7 @@ def test_the_form_of_the_parameters_changes_no_route(build, form):
 
 def test_a_group_that_joins_later_is_routed_as_part_of_its_model():
     model, others = convolutions()
-    opt = gs.MuonAdamW(model.top)
+    opt = gs.MuonAdamW(model.top, adamw="^2")
     opt.add_param_group({"params": model.features.parameters(), "lr": 0.5})
     assert given_to_muon(model, opt) == hidden(model, others)
     assert [group["lr"] for group in opt.param_groups] == [1e-3, 1e-3, 0.5, 0.5]
@@ -82,9 +82,12 @@ def test_patterns_reach_several_models_and_loose_tensors():
     assert opt.param_groups[0]["param_names"] == ["first.0.weight", "first.2.weight", "v"]
 
 
-def test_a_group_that_names_its_rule_is_left_whole():
+def test_a_group_that_names_another_rule_is_left_whole():
     model = perceptron(4, 4, 4, 4)
-    groups = [{"params": model[:3]}, {"params": model[4].parameters(), "rule": "SGD", "lr": 0.5}]
+    groups = [
+        {"params": model[:3], "rule": "MuonAdamW"},
+        {"params": model[4].parameters(), "rule": "SGD", "lr": 0.5},
+    ]
     opt = gs.MuonAdamW(groups)
     assert [(group["rule"], len(group["params"])) for group in opt.param_groups] == [
         ("Muon", 2),
@@ -104,6 +107,7 @@ def test_printing_shows_what_went_where():
     [
         (lambda: nn.LazyLinear(3), "run the model once"),
         (lambda: nn.ReLU(), "empty"),
+        (lambda: [{"params": perceptron(2, 2, 2), "momentum": 1}], "momentum"),
         (lambda: [{"lr": 1}], "'params'"),
         (lambda: [{"params": nn.Linear(2, 2), "clip_norm": 1}], "whole optimizer"),
     ],

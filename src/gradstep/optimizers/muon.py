@@ -11,6 +11,7 @@ from gradstep.optim.selection import as_groups
 from gradstep.optimizers.namesakes import AdamW
 from gradstep.optimizers.roles import Role
 from gradstep.optimizers.routing import as_list, split_by_role
+from gradstep.ranges import BELOW_ONE
 from gradstep.rules import muon
 
 
@@ -25,6 +26,7 @@ class Muon(Optimizer):
     """
 
     rule = muon.muon
+    ranges = {"momentum": BELOW_ONE}
 
     def __init__(
         self,
@@ -66,7 +68,8 @@ class MuonAdamW(Optimizer):
 
     The rest are embeddings, the output layer, gains and biases. Muon's update is scaled to AdamW's
     size, so one learning rate and one weight decay serve both. Each group is split in two or three,
-    which `print(opt)` shows. A group that names its "rule" is left whole.
+    which `print(opt)` shows. A group that names its "rule" is left whole, and takes that rule's
+    defaults, its learning rate included.
 
     Args:
         momentum, cautious: Muon's.
@@ -103,7 +106,7 @@ class MuonAdamW(Optimizer):
         super().__init__(self._route(as_groups(params), defaults, []), defaults, **options)
 
     def parts_of(self, group: Group) -> list[Group]:
-        if "rule" in group:
+        if self._has_other_rule(group):
             return [group]
         earlier = [parameter for each in self.param_groups for parameter in each["params"]]
         return self._route([group], self.defaults, earlier)
@@ -113,14 +116,19 @@ class MuonAdamW(Optimizer):
             raise TypeError("a group is a dict with the key 'params'")
         # A generator can be read only once.
         groups = [group | {"params": as_list(group["params"])} for group in groups]
+        left_out = "param_names", "rule"
         routed, splits = [], split_by_role(groups, earlier, *self._overruled)
         for group, parts in zip(groups, splits, strict=True):
-            if "rule" in group:
+            if self._has_other_rule(group):
                 routed.append(group)
             else:
-                settings = {k: v for k, v in (defaults | group).items() if k != "param_names"}
+                settings = {k: v for k, v in (defaults | group).items() if k not in left_out}
                 routed += [_settings(role, settings) | {"params": x} for role, x in parts.items()]
         return routed
+
+    def _has_other_rule(self, group: Group) -> bool:
+        rule = group.get("rule", MuonAdamW)
+        return rule not in (MuonAdamW, type(self)) and str(rule).lower() != "muonadamw"
 
 
 def _settings(role: Role, given: Group) -> Group:

@@ -102,6 +102,8 @@ def _is_hidden(layer: nn.Module) -> bool:
     """Whether it is recurrent or attention, or repeats a block as a transformer or ResNet does."""
     if not isinstance(layer, nn.ModuleList | nn.Sequential):
         return isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention)
+    if isinstance(layer, nn.Sequential) and len(layer) == 1:  # a mere wrapper
+        return False
     kinds = set(map(type, layer))
     are_blocks = all(sum(p.ndim > 1 for p in block.parameters()) > 1 for block in layer)
     return are_blocks and len(kinds) == 1 and nn.Sequential not in kinds

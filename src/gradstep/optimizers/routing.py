@@ -43,8 +43,9 @@ def split_by_role(
     scopes = [(model, dict(named_parameters(model))) for model in models]
     scopes += [(nn.Module(), {name: p for p, name in loose.items()})] if loose else []
     layers = {p: layer for model in models for layer, _, p in owned(model)}
-    roles |= {p: matrix_role(p, layers.get(p)) for p in _matches(muon, scopes) if p.ndim > 1}
-    roles |= dict.fromkeys(_matches(adamw, scopes), Role.OTHER)
+    to_muon, to_adamw = (_matches(x, scopes, must_match=not earlier) for x in (muon, adamw))
+    roles |= {p: matrix_role(p, layers.get(p)) for p in to_muon if p.ndim > 1}
+    roles |= dict.fromkeys(to_adamw, Role.OTHER)
     return [_split(each, roles) for each in unpacked]
 
 
@@ -70,9 +71,9 @@ def _named(item: Item) -> Iterable[tuple[str | None, Tensor]]:
 
 
 def _matches(
-    pattern: Pattern, scopes: list[tuple[nn.Module, dict[str, Tensor]]]
+    pattern: Pattern, scopes: list[tuple[nn.Module, dict[str, Tensor]]], must_match: bool
 ) -> Iterator[Tensor]:
-    """Each pattern must fit one of the models, and need not fit all."""
+    """Where a pattern must match, one of the models is enough."""
     for each in pattern if isinstance(pattern, list | tuple) else [pattern]:
         errors = []
         for model, tensors in scopes:
@@ -80,7 +81,7 @@ def _matches(
                 yield from map(tensors.__getitem__, matching(each, model, tensors, must_match=True))
             except ValueError as error:
                 errors.append(error)
-        if errors and len(errors) == len(scopes):
+        if must_match and errors and len(errors) == len(scopes):
             raise errors[0]
 
 
