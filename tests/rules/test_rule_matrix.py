@@ -36,8 +36,16 @@ def build(rule, dtype, backend):
     return model, gs.optimizer(rule, model, lr=LR, **RULES[rule], **options)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, *HALVES, torch.float64], ids=str)
-@pytest.mark.parametrize("rule", RULES)
+def cases():
+    """Numba compiles for each, and Triton's interpreter is slow, so they share out the dtypes."""
+    for i, rule in enumerate(RULES):
+        for j, dtype in enumerate([torch.float32, *HALVES, torch.float64]):
+            yield rule, dtype, "eager"
+            yield rule, dtype, ("numba", "triton")[(i + j) % 2]
+            yield pytest.param(rule, dtype, "cuda", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(("rule", "dtype", "backend"), list(cases()), ids=str, indirect=["backend"])
 def test_contracts(rule, dtype, backend):
     model, opt = build(rule, dtype, backend)
     assert opt.backend == backend
