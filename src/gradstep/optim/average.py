@@ -18,6 +18,7 @@ from gradstep.step.engine import Engine
 from gradstep.step.hyperparameters import Hyperparameters
 from gradstep.step.players import Registry
 from gradstep.step.specs import precise_copy
+from gradstep.step.state import Entries
 from gradstep.step.strategy import Strategy
 
 
@@ -29,9 +30,10 @@ class Average:
         self.buffers = BufferAverage(engine.parameters)
         self.generation = 0  # grows whenever the values may have changed
         self._twins = Registry[Twin]()
+        self._in_model: dict[Tensor, Tensor] = {}  # inside `averaged()`
         # A twin may be read on one rank alone, so sharded state is gathered after every step.
-        self._gathers, self._gathered = False, dict[Tensor, Tensor]()
-        self._gathered_decay = 1.0
+        self._gathers, self._gathered = False, Entries()
+        self._gathered_decay = 1.0  # of the last term, which the gathered averages lack
 
     def require(self) -> None:
         if self._hyper.average is None and not self._hyper.has_evaluation_weights:
@@ -50,14 +52,16 @@ class Average:
     def after_step(self, hyper: Hyperparameters) -> None:
         if hyper.averaged or self._hyper.has_evaluation_weights:
             self.buffers.observe(hyper.decay if hyper.averaged else 0.0, self._engine.report)
-            self.after_change()
+            # Across a skip, one rank alone may have added the last term, by reading its state.
+            if not self._gathers or self._engine.report.applied:
+                self.after_change()
 
     def after_change(self) -> None:
         self.generation += 1
         if self._gathers:
             self._engine.synchronize()
-            self._gathered = self._read(is_idle=False)
-            self._gathered_decay = self._engine.state.owed_decay
+            self._gathered_decay = decay = self._engine.state.owed_decay
+            self._gathered = self._entries(is_idle=False, with_masters=decay != 1)
         if self._twins.members:
             for twin in self._twins.others():
                 if twin.is_compiled:
@@ -67,6 +71,7 @@ class Average:
         twin = Twin(module, self._engine.parameters, self)
         if self._strategy.sharding.is_sharded:
             self._gathers = True
+            self.settle()
             self.after_change()
         self._twins.add(twin)
         return twin.module
@@ -77,11 +82,13 @@ class Average:
         """By parameter and buffer. It waits for no other rank."""
         if not self._gathers:
             self.settle()
-            return self._with_buffers(self._read(is_idle=False))
+            return self._read(self._entries(is_idle=False))
         decay, self._gathered_decay = self._gathered_decay, 1.0
-        for parameter, average in self._gathered.items() if decay != 1 else ():
-            average.add_((parameter - average).mul_(1 - decay))
-        return self._with_buffers(self._gathered)
+        for parameter, entry in self._gathered.items() if decay != 1 else ():
+            if (average := entry.get("average")) is not None:
+                weight = precise_copy(parameter.detach(), entry.pop("master", None))
+                average.add_(weight.sub_(average).mul_(1 - decay))
+        return self._read(self._gathered)
 
     @contextmanager
     def swapped_in(self, is_idle: bool) -> Iterator[None]:
@@ -89,15 +96,16 @@ class Average:
         averages, shown = self._to_show(is_idle)
         holders = {p: storage_holders(x) for p, x in averages.items() if shown[p] is x}
         # Entering the block counts as one write.
-        versions = {
-            p: version_of(p) + 1 for p in parameters.tensors if p in shown and p not in holders
-        }
+        versions = {p: version_of(p) + 1 for p in parameters.tensors if p in shown}
+        outer = self._in_model
         try:
+            self._in_model = averages
             with averaging.swapped(
                 parameters, shown, partial(self._keep_writes, averages, versions)
             ):
                 yield
         finally:
+            self._in_model = outer
             self._give_away(
                 {p: averages[p] for p in holders if storage_holders(averages[p]) > holders[p]}
             )
@@ -110,8 +118,9 @@ class Average:
     def _to_show(self, is_idle: bool) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
         """The averages, and what the model is to hold."""
         self.settle()
+        self.before_step()  # the twins too need the live weights, which are about to be hidden
         self._engine.state.settle_others()
-        averages = self._with_buffers(self._read(is_idle))
+        averages = self._read(self._entries(is_idle))
         shown = {tensor: averaging.as_dtype_of(tensor, x) for tensor, x in averages.items()}
         # Buffers get copies, so that a pass in training mode does not reach the live ones.
         for layer in self._engine.parameters.layers:
@@ -129,6 +138,12 @@ class Average:
                 if not is_same.all():
                     stored.copy_(torch.where(is_same, stored, tensor))
                     self.generation += 1
+        if (sharding := self._strategy.sharding).is_sharded:  # the block had gathered copies
+            for parameter, average in written.items():
+                if (own := self._engine.state.entries[parameter].get("average")) is not None:
+                    own.copy_(sharding.local(parameter, average))
+                    self._gathered.get(parameter, {})["average"] = average.clone()
+                    self.generation += 1
 
     @torch.inference_mode(False)
     def _give_away(self, kept: dict[Tensor, Tensor]) -> None:
@@ -138,20 +153,23 @@ class Average:
             if entry.get("average") is average:
                 entry["average"] = average.clone()
 
-    def _with_buffers(self, weights: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        values = weights | self.buffers.values()
-        return values | singular_vectors(self._engine.parameters.layers, values)
+    @torch.inference_mode(False)
+    def _entries(self, is_idle: bool, with_masters: bool = False) -> Entries:
+        keys = None if self._hyper.average is None else ["average", *["master"] * with_masters]
+        return self._strategy.full_state(keys, is_idle)
 
-    def _read(self, is_idle: bool) -> dict[Tensor, Tensor]:
+    def _read(self, entries: Entries) -> dict[Tensor, Tensor]:
         is_polyak, found = self._hyper.average is not None, {}
-        entries = self._strategy.full_state(["average"] if is_polyak else None, is_idle)
         for reader in self._hyper.readers if self._engine.progress.updates else ():
             evaluate = reader.algorithm.evaluation_weights
             for parameter in reader.group["params"]:
                 entry = entries.get(parameter, {})
                 if is_polyak and "average" in entry:
                     found[parameter] = entry["average"]
+                elif not is_polyak and parameter in self._in_model:  # they would be evaluated twice
+                    found[parameter] = self._in_model[parameter]
                 elif not is_polyak and evaluate and "step" in entry:
                     weight = precise_copy(parameter.detach(), entry.get("master"))
                     found[parameter] = evaluate(weight, entry, reader.group)
-        return found
+        found |= self.buffers.values()
+        return found | singular_vectors(self._engine.parameters.layers, found)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from gradstep.distributed.ranks import Ranks
 from gradstep.kernels.measurement import join_shards
+from gradstep.step import packing
+from gradstep.step.hyperparameters import GroupSpec
 from gradstep.step.sharding import Joiner, Sharding
 
 _ALWAYS_CUT = 2**16  # elements
@@ -28,8 +30,7 @@ class ShardSpec(NamedTuple):
 
     def piece(self, tensor: Tensor, rank: int) -> Tensor:
         if self.owner is not None:
-            is_owner = self.owner == rank
-            return tensor if is_owner else tensor.new_empty(0, layout=torch.strided)
+            return tensor if self.owner == rank else tensor.new_empty(0)
         start, stop = self.bounds[rank : rank + 2]
         narrow = tensor.narrow_copy if tensor.is_sparse else tensor.narrow
         return narrow(self.dim, start, stop - start)
@@ -77,6 +78,14 @@ class Partition(Sharding):
     def knows(self, parameter: Tensor) -> bool:
         return parameter in self.specs and self.specs[parameter].shape == parameter.shape
 
+    def must_be_whole(self, parameter: Tensor, group: GroupSpec) -> bool:
+        """A tensor function needs all of its tensor, and 8-bit state all of each block."""
+        if group.trace().calls:
+            return True
+        return bool(packing.wanted(group, parameter)) and not (
+            packing.can_be_cut(parameter) and self._has_enough_rows(parameter)
+        )
+
     def keep_whole(self, names: Mapping[Tensor, str]) -> None:
         """Comes before `admit`. A parameter that is already cut cannot be joined again."""
         for parameter, name in names.items():
@@ -99,14 +108,18 @@ class Partition(Sharding):
             for parameter in sorted(new, key=lambda p: p.numel() <= small):
                 self.specs[parameter] = self._deal(parameter, loads, parameter.numel() <= small)
 
+    def _has_enough_rows(self, parameter: Tensor) -> bool:
+        """Too few would divide badly."""
+        return len(parameter) >= 4 * self.replicas
+
     def _deal(self, parameter: Tensor, loads: list[int], is_whole: bool) -> ShardSpec:
         shape, ranks = parameter.shape, self.replicas
         if is_whole or parameter.numel() < 2:
             owner = loads.index(min(loads))
             loads[owner] += parameter.numel()
             return ShardSpec(tuple(shape), owner)
-        # Rows lie together in memory, which the fused kernels need. Too few would divide badly.
-        dim = 0 if shape[0] >= 4 * ranks else shape.index(max(shape))
+        # Rows lie together in memory, which the fused kernels need.
+        dim = 0 if self._has_enough_rows(parameter) else shape.index(max(shape))
         bounds = tuple(shape[dim] * rank // ranks for rank in range(ranks + 1))
         for rank, (start, stop) in enumerate(pairwise(bounds)):
             loads[rank] += parameter.numel() // shape[dim] * (stop - start)

@@ -23,6 +23,7 @@ from gradstep.distributed.header import TOLD, Header, agree, tell, telling
 from gradstep.distributed.ranks import Ranks, as_message, digest, join_torchrun
 from gradstep.kernels import checks
 from gradstep.kernels.gradient_column import check_gradients
+from gradstep.step import packing
 from gradstep.step.accumulator import PER_REPLICA, Accumulator
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
@@ -258,9 +259,11 @@ class _Rank(Strategy):
         group_of = {
             p: groups[i] for p, i in zip(parameters.tensors, parameters.groups, strict=True)
         }
-        if self.replicas.shard:  # a tensor function needs all of its parameter on one rank
+        if self.replicas.shard:
             names = zip(parameters.tensors, parameters.names, strict=True)
-            self._partition.keep_whole({p: name for p, name in names if group_of[p].trace().calls})
+            self._partition.keep_whole(
+                {p: x for p, x in names if self._partition.must_be_whole(p, group_of[p])}
+            )
         self._groups, self._group_of = (parameters.version, groups), group_of
 
     def _group(self, parameter: Tensor) -> GroupSpec:
@@ -278,11 +281,13 @@ class _Rank(Strategy):
         parameters, wanted, stored = self.engine.parameters, [], []
         held = {p: entries[p] for p in parameters.tensors if p in entries}
         for row, p in enumerate(parameters.tensors):
+            if (entry := held.get(p)) is None:
+                continue
             group = self._group(p)
-            for key, spec in (group.columns() | group.shaped(p)).items() if p in held else ():
-                if held[p].get(key) is not None and (not keys or key in keys):
+            for key, spec in (packing.specs_held(entry, group) | group.shaped(p)).items():
+                if entry.get(key) is not None and (not keys or key in keys):
                     wanted.append((p, spec))
-                    stored.append((row, key))
+                    stored.append((row, key, entry[key].dtype))
         header = self._header(f"gather {keys}")
         agree(self._ranks, header._replace(layout=digest((header.layout, stored))))
         return model_sync.gather_state(self._ranks, self._partition.specs, held, wanted)

@@ -138,16 +138,16 @@ class Chief:
             self._discard([ticket])
             return self._reply(number, None, push.loss_scale, stale=True)
 
-    def read_state(
-        self, number: int, keys: Collection[str] | None, version: int, writes: dict[int, Ref]
-    ) -> Reply:
-        """`writes` to the weights of that `version` come first, so that the average has them."""
+    def write(self, number: int, version: int, parcels: dict[int, Ref]) -> None:
+        """Takes a worker's writes to the weights of that `version`, unless it has passed."""
         with self._turn():
-            seat = self._seats[number]
-            if writes and version == self._quorum.versions[number]:
+            if version == self._quorum.versions[number]:
                 with self._writing():
-                    self._on_servers(seat, "write", number, refs=writes)
-            state = self._on_servers(seat, "read_state", number, keys)
+                    self._on_servers(self._seats[number], "write", number, refs=parcels)
+
+    def read_state(self, number: int, keys: Collection[str] | None) -> Reply:
+        with self._turn():
+            state = self._on_servers(self._seats[number], "read_state", number, keys)
             return self._reply(number)._replace(asked_for=_joined(state))
 
     def is_ahead(self, worker: str, number: int, counts: tuple[int, int]) -> bool:

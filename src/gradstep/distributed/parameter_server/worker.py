@@ -32,6 +32,7 @@ from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
 from gradstep.step.hyperparameters import Hyperparameters
 from gradstep.step.identity import same_objects
+from gradstep.step.players import Registry
 from gradstep.step.progress import Progress
 from gradstep.step.sharding import Sharding
 from gradstep.step.source import GradientSource
@@ -66,6 +67,7 @@ class Worker(Strategy):
         if local.sharding.replicas > 1:
             cannot[Capability.REPLICA_GRADIENTS] = "take both: use towers or a parameter server"
         self._has_pushed = False  # since it joined, or loaded a checkpoint
+        self._is_averaged = False  # as of its last push
         self._joined_late = False  # a run that was under way, and has not pushed yet
         self._checkpoint: tuple[Progress, Entries] | None = (
             None  # until the first push after a load
@@ -106,6 +108,7 @@ class Worker(Strategy):
         self._adopt(reply, spared=self._weights.all_writes())
         self._weights.changing.clear()
         self._joined_late, engine.report = reply.version > 0, reply.report
+        _workers.add(self)
 
     def source(self) -> GradientSource:
         if self._local.replicas is not None:
@@ -125,7 +128,10 @@ class Worker(Strategy):
         if by_row := {row: g for row, (g, p) in pairs if g is not None and p.requires_grad}:
             own.unscale()  # which raises if no example was counted
         self._amend_load()
-        writes = self._weights.likely_writes(by_row)
+        for other in _workers.others(self):  # our update will complete their averages
+            if not other.engine.parameters.ids.isdisjoint(parameters.ids):
+                other.send_writes()
+        writes, self._is_averaged = self._weights.likely_writes(by_row), hyper.averaged
         parcels = self._put(lambda rows: self._parcel(rows, by_row, writes))
         if not self._terms.asynchronous:
             hyper = hyper._replace(schedules=(), decay_schedule=None)
@@ -146,6 +152,13 @@ class Worker(Strategy):
             engine.observer(report, reply.rates, None)
         if not report.applied and report.tensors:
             engine.progress.check(report)
+
+    def send_writes(self) -> None:
+        """Before the servers add the average's last term, which is to have a mask or a clamp."""
+        is_owed = self._is_averaged and self._has_pushed and not is_swapped(self.engine.parameters)
+        if is_owed and (writes := self._weights.likely_writes(())):
+            parcels = self._put(lambda rows: self._parcel(rows, {}, writes))
+            self._connection.call("write", self._number, self._version, parcels)
 
     def _adopt(self, reply: Reply, spared: Collection[int] = ()) -> None:
         """Takes the servers' counters and weights. All of those are of one update."""
@@ -190,10 +203,8 @@ class Worker(Strategy):
     def full_state(self, keys: Collection[str] | None, is_idle: bool) -> Entries:
         """Also brings the model up to date, so that it and the state are of one update."""
         self._amend_load()
-        is_training = self._has_pushed and not is_swapped(self.engine.parameters)
-        writes = self._weights.likely_writes(()) if is_training else {}
-        parcels = self._put(lambda rows: self._parcel(rows, {}, writes)) if writes else {}
-        reply = self._connection.call("read_state", self._number, keys, self._version, parcels)
+        self.send_writes()
+        reply = self._connection.call("read_state", self._number, keys)
         if is_idle:
             self._adopt(reply._replace(weights=[]) if reply.version == self._version else reply)
         rows = (item for part in reply.asked_for for item in part.items())
@@ -240,3 +251,6 @@ class Worker(Strategy):
 
     def __reduce__(self) -> Any:
         raise TypeError("an optimizer on parameter servers cannot be copied: use its state_dict")
+
+
+_workers = Registry[Worker]()
