@@ -15,7 +15,7 @@ import gradstep as gs
 from gradstep.privacy import accounting
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("step", "rules", "checkpoints", "privacy"))]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("step", "rules", "memory", "checkpoints", "privacy"))]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -57,7 +57,7 @@ def trains(page):
         if "gs.Towers" in example:  # which is another program than the ranks'
             del names["opt"]
         exec(example, names)
-    return not torch.equal(model[0].weight, before)
+    return not torch.equal(model[0].weight, before.to(model[0].weight))
 
 
 @pytest.mark.parametrize(
