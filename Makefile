@@ -9,7 +9,7 @@ demo: .venv/demo-ready
 	.venv/bin/gradstep train acgan
 
 test: .venv/dev-ready
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses=2 --dist=loadfile
 
 test-gpu: .venv/dev-ready
 	.venv/bin/pytest -k 'cuda or test_triton.py'

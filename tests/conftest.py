@@ -27,8 +27,8 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def one_thread(request):
+@pytest.fixture(autouse=True)
+def _one_thread(request):
     """Waking a second thread costs tiny tensors more than it saves, and much more under load."""
     usual = torch.get_num_threads()
     torch.set_num_threads(usual if request.node.get_closest_marker("threaded") else 1)

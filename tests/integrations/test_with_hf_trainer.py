@@ -7,7 +7,6 @@ import gradstep as gs
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 
-pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.fixture(autouse=True)

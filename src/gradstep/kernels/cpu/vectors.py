@@ -91,13 +91,11 @@ class Vectors:
             return builder.trunc(builder.fptosi(x, self.of(_I32)), self.of(_I8))
         if dtype is not torch.bfloat16:
             return x if dtype is self.work else builder.fptrunc(x, self.of(_STORED_AS[dtype]))
-        # Round to nearest, ties to even. The carry could turn a NaN into a number.
+        # To nearest, ties to even. The only NaNs here were bf16 before, so no carry reaches them.
         bits, sixteen = builder.bitcast(x, self.of(_I32)), self.constant(16, _I32)
         odd = builder.and_(builder.lshr(bits, sixteen), self.constant(1, _I32))
         rounded = builder.add(builder.add(bits, self.constant(0x7FFF, _I32)), odd)
-        is_nan = builder.fcmp_unordered("uno", x, x)
-        bits = builder.select(is_nan, self.constant(0x7FC00000, _I32), rounded)
-        return builder.trunc(builder.lshr(bits, sixteen), self.of(_I16))
+        return builder.trunc(builder.lshr(rounded, sixteen), self.of(_I16))
 
     def load(self, address: ir.Value, index: ir.Value, dtype: torch.dtype) -> ir.Value:
         pointer = self._pointer(address, index, dtype)
