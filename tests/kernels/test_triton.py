@@ -95,6 +95,15 @@ def test_unread_skips_count_as_on_the_cpu():
     assert_identical(run(DEVICE, "triton"), run("cpu", "numba"))
 
 
+def test_players_that_share_a_weight_average_each_update_once():
+    w = nn.Parameter(torch.zeros(1, device=DEVICE))
+    first, second = (gs.SGD([w], lr=1, average=0.5, backend="triton") for _ in range(2))
+    for _ in range(3):
+        first.minimize(-w.sum())
+        second.minimize(-w.sum())
+    assert [opt.state[w]["average"].item() for opt in (first, second)] == [3.375, 4.375]
+
+
 def test_endless_skips_raise_by_the_next_step():
     w = nn.Parameter(torch.zeros(1, device=DEVICE))
     opt = gs.SGD([("w", w)], max_skips=2, backend="triton")

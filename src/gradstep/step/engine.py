@@ -5,6 +5,7 @@ from functools import partial
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any, NamedTuple
+from weakref import WeakMethod
 
 import torch
 
@@ -82,6 +83,8 @@ class Engine:
             self.observer(report, hyper.learning_rates, gradients)
         if measurement.ready:
             self.synchronize()
+        elif hyper.averaged:
+            self.state.synchronize = WeakMethod(self.synchronize)
 
     def cancel(self) -> None:
         """After an error or an interrupt in a step. One that had begun to write stands."""
@@ -99,7 +102,7 @@ class Engine:
         else:
             self.state.roll_back()
             self.learning_rates = pending.earlier_rates
-        self.pending = None
+        self.pending = self.state.synchronize = None
         if not applied:
             self.progress.check(report)
 

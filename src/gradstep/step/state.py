@@ -1,9 +1,10 @@
 """`opt.state`: what is created for a step, and kept only if that step is applied."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor
@@ -35,6 +36,8 @@ class State:
         self.parameters, self.backend, self.sharding = parameters, backend, sharding
         self.entries: Entries = defaultdict(dict)
         self.owed_decay = 1.0  # of the averages' last term; 1 if they lack none
+        # The engine's, while that decay depends on a step whose outcome the host has yet to learn.
+        self.synchronize: WeakMethod[Callable[[], None]] | None = None
         self._layout: Layout | None = None
         self._resting: Layout | None = None  # for settling the averages
         self._created: list[tuple[Tensor, str]] = []
@@ -93,7 +96,10 @@ class State:
     def settle_others(self) -> None:
         """Before we change weights that another optimizer has yet to take into its average."""
         for other in _every_state.others(self):
-            if other.owed_decay != 1 and not other.parameters.ids.isdisjoint(self.parameters.ids):
+            may_owe = other.owed_decay != 1 or other.synchronize is not None
+            if may_owe and not other.parameters.ids.isdisjoint(self.parameters.ids):
+                if other.synchronize and (synchronize := other.synchronize()):
+                    synchronize()
                 other.settle_average()
 
     @torch.no_grad()
