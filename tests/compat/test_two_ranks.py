@@ -377,6 +377,42 @@ def tensor_rules_and_scalar_state_equal_one_process_and_resume(folder, kind, wra
     assert_close(averages(*resumed), averages(*alone))
 
 
+@check(SOAP=(gs.SOAP,), NAdam=(gs.NAdam,))
+def function_and_scalar_state_load_at_another_number_of_ranks(folder, kind):
+    def build(wrap, seed):
+        model = wrap(make_model(seed=seed))
+        return model, kind(model)
+
+    sharded, alone, again = build(fsdp, 0), build(lambda model: model, 1), build(fsdp, 2)
+    train(*sharded, range(2), rows=mine())
+    dcp.save(*sharded, folder)
+    dcp.load(*alone, folder)
+    assert_same_run(snapshot(*alone), snapshot(*sharded))
+    options = StateDictOptions(full_state_dict=True)
+    saved = get_state_dict(*alone, options=options)
+    set_model_state_dict(again[0], saved[0], options=options)
+    set_optimizer_state_dict(*again, saved[1], options=options)
+    assert_same_run(snapshot(*again), snapshot(*sharded))
+
+
+@check(**WRAPPERS)
+def a_spike_is_skipped_and_buffers_are_averaged_across_a_resume(folder, wrap):
+    def build(wrap):
+        model = wrap(make_model().insert(0, torch.nn.BatchNorm1d(4)))
+        return model, gs.SGD(model, lr=1e-3, average=0.9, skip_spikes=6)
+
+    first, resumed, x = build(wrap), build(wrap), batch(0)[0]
+    train(*first, range(64))
+    dcp.save(*first, folder)
+    dcp.load(*resumed, folder)
+    assert resumed[1].minimize(loss_of(resumed[0], 0) * (1 + 999 * dist.get_rank())).spike
+    outputs = []
+    for model, optimizer in first, resumed:
+        with optimizer.averaged(), torch.no_grad():
+            outputs.append(model.eval()(x))
+    assert_equal(*outputs)
+
+
 @check()
 def stateless_sgd_resumes_its_schedule(folder):
     def build(seed):

@@ -8,7 +8,6 @@ accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 
 
-
 @pytest.fixture(autouse=True)
 def forget_settings():
     """Accelerate, which the Trainer runs on, keeps its settings in singletons."""

@@ -15,7 +15,10 @@ import gradstep as gs
 from gradstep.privacy import accounting
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("step", "rules", "memory", "checkpoints", "privacy"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("step", "rules", "memory", "checkpoints", "privacy")),
+]
 
 
 @pytest.mark.parametrize("page", PAGES)
