@@ -395,16 +395,23 @@ def function_and_scalar_state_load_at_another_number_of_ranks(folder, kind):
     assert_same_run(snapshot(*again), snapshot(*sharded))
 
 
-@check(**WRAPPERS)
-def a_spike_is_skipped_and_buffers_are_averaged_across_a_resume(folder, wrap):
+@check(ddp=(DDP, None), fsdp=(fsdp, None), full=(fsdp, False), from_rank_0=(fsdp, True))
+def a_spike_is_skipped_and_buffers_are_averaged_across_a_resume(folder, wrap, broadcast):
     def build(wrap):
         model = wrap(make_model().insert(0, torch.nn.BatchNorm1d(4)))
         return model, gs.SGD(model, lr=1e-3, average=0.9, skip_spikes=6)
 
     first, resumed, x = build(wrap), build(wrap), batch(0)[0]
     train(*first, range(64))
-    dcp.save(*first, folder)
-    dcp.load(*resumed, folder)
+    if broadcast is None:
+        dcp.save(*first, folder)
+        dcp.load(*resumed, folder)
+    else:
+        options = StateDictOptions(full_state_dict=True, cpu_offload=broadcast)
+        saved = get_state_dict(*first, options=options)
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+        set_model_state_dict(resumed[0], saved[0], options=options)
+        set_optimizer_state_dict(*resumed, saved[1], options=options)
     assert resumed[1].minimize(loss_of(resumed[0], 0) * (1 + 999 * dist.get_rank())).spike
     outputs = []
     for model, optimizer in first, resumed:

@@ -35,8 +35,12 @@ class Average:
         self._gathers, self._gathered = False, Entries()
         self._gathered_decay = 1.0  # of the last term, which the gathered averages lack
 
+    @property
+    def is_on(self) -> bool:
+        return self._hyper.average is not None or self._hyper.has_evaluation_weights
+
     def require(self) -> None:
-        if self._hyper.average is None and not self._hyper.has_evaluation_weights:
+        if not self.is_on:
             raise RuntimeError("there is no average to use: pass average=0.999, for example")
 
     def settle(self) -> None:

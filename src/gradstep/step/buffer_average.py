@@ -48,16 +48,20 @@ class BufferAverage:
         found = ((buffers_of(layer).get(name), x) for (layer, name), x in self._values.items())
         return {buffer: x for buffer, x in found if buffer is not None and buffer.shape == x.shape}
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self, with_all_keys: bool) -> dict[str, Tensor]:
+        """torch loads a full state by a fresh optimizer's keys. An empty tensor is no average."""
         self._resolve()
-        return {n: self._values[at].clone() for n, at in self._named() if at in self._values}
+        values = self._values
+        if with_all_keys:
+            values = {at: buffer.new_empty(0) for at, buffer in self._floating().items()} | values
+        return {name: values[at].clone() for name, at in self._named() if at in values}
 
     def load_state_dict(self, saved: Mapping[str, Tensor], updates: int) -> None:
         """A buffer that has no saved average starts from its live value."""
         places = dict(self._named())
         if len(places) == len(saved) and places.keys() != saved.keys():  # they were renamed
             saved = dict(zip(places, saved.values(), strict=True))
-        self._values = {places[name]: x.clone() for name, x in saved.items() if name in places}
+        self._values = {places[n]: x.clone() for n, x in saved.items() if n in places and x.numel()}
         self._updates = updates
         self._forget_layout()
 

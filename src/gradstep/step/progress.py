@@ -77,7 +77,7 @@ class Progress:
         if saved["loss_scale"] is not None:
             POSITIVE.check("the saved loss_scale", saved["loss_scale"])
         for norm in saved.get("recent_norms", ()):
-            NOT_NEGATIVE.check("each of the saved recent_norms", norm)
+            NOT_NEGATIVE.check("each of the saved recent_norms", 0 if norm is None else norm)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.updates, self.skips, self.skips_in_a_row, good, bad = map(saved.__getitem__, COUNTS)

@@ -54,7 +54,8 @@ def _averages(tensors: dict[str, Tensor], saved: Any) -> Iterator[tuple[Tensor, 
                 tensor = _find(tensors, name, max(entry.values(), key=Tensor.numel))
                 yield tensor, evaluate(precise_copy(tensor, entry.get("master")), entry, group)
     for name, average in run["buffers"].items():
-        yield _find(tensors, name, average), average
+        if average.numel():
+            yield _find(tensors, name, average), average
 
 
 def _find(tensors: dict[str, Tensor], name: Any, like: Tensor) -> Tensor:

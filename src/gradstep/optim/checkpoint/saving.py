@@ -52,7 +52,7 @@ def save(parts: Parts) -> dict[str, Any]:
     }
     if hyper.skip_spikes is not None:
         run["skip_spikes"] = _number(hyper.skip_spikes)
-        run["recent_norms"] = list(engine.progress.recent_norms.norms)
+        run["recent_norms"] = engine.progress.recent_norms.padded()
     groups, start = [], 0
     live_groups = [reader.group for reader in hyper.readers]
     names = names_by_group(parameters, live_groups)
@@ -73,12 +73,13 @@ def save(parts: Parts) -> dict[str, Any]:
         saved[KEY] = run | {
             "rule": reader.algorithm.name,
             "entries": [list_keys(entries[i]) for i in indices],  # so that a loss shows
-            "functions": [name for name, value in functions.items() if callable(value)],
+            # torch.distributed.checkpoint drops an empty list from a full state.
+            "functions": [name for name, x in functions.items() if callable(x)] or ["none"],
         }
         if samples:
             saved[KEY]["samples"] = samples[index]
         groups.append(saved)
-    if buffers := parts.average.buffers.state_dict():
+    if buffers := parts.average.buffers.state_dict(with_all_keys=parts.average.is_on):
         groups[0][KEY]["average"] = run["average"], buffers
     # As in torch, users may keep things of their own in the state, under other keys.
     own = {k: v for k, v in engine.state.entries.items() if not isinstance(k, Tensor | int)}
