@@ -20,7 +20,8 @@ lint: .venv/dev-ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
 
-# Writes every table of docs/benchmarks.md, and its chart. It takes over an hour, and 16 GB.
+# Writes every table of docs/benchmarks.md, and its chart. It takes over two hours, and 16 GB.
+# Its data are Debian's packages dataset-fashion-mnist and bible-kjv.
 bench: .venv/bench-ready
 	mkdir -p $(RESULTS)
 	.venv/bin/python benchmarks/all.py $(RESULTS)/tables.md
@@ -39,4 +40,5 @@ bench: .venv/bench-ready
 
 .venv/bench-ready: .venv/dev-ready
 	.venv/bin/pip install --quiet $(TORCH) heavyball==3.2.1
+	.venv/bin/pip install --quiet --no-deps bitsandbytes==0.51.0 torchao==0.18.0
 	touch $@

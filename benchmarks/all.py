@@ -9,9 +9,13 @@ from pathlib import Path
 HERE = Path(__file__).parent
 FASHION = "--data /usr/share/datasets/fashion-mnist"  # Debian's dataset-fashion-mnist
 SECTIONS = {
+    "A whole training run": ["training_run.py"],
     "The full step": ["step.py", "step.py --other"],
     "Compiled peers": ["step.py --compile --heavyball --models 40M 30k --dtypes fp32 bf16"],
     "Bare rules": ["rules.py"],
+    "Muon and the newer rules": ["modern_rules.py", "modern_rules.py --other", "muon_ranks.py"],
+    "Sparse gradients": ["sparse.py"],
+    "Compact state": ["compact.py", "compact_quality.py"],
     "Whole iterations": ["iteration.py"],
     "Interfaces": ["interfaces.py"],
     "Start-up, memory and statistics": ["startup.py", "statistics_cost.py"],

@@ -1,4 +1,4 @@
-"""`compact=True`: its bytes, its distance from the wide path, and its time against other 8-bit AdamWs."""
+"""`compact=True`: its bytes, its distance from the wide path, and its time beside its peers."""
 
 import argparse
 from functools import partial
@@ -51,7 +51,9 @@ def distances() -> None:
     drifts = {"noise": 0, "noise and a drift as large": 1, "a drift ten times the noise": 10}
     print_header("sizes within a block", *drifts)
     for label, spread in ("equal", 1), ("differ a hundredfold", 100):
-        worst = (max(distance(10.0**-k, spread, x) for k in range(0, 9, 2)) for x in drifts.values())
+        worst = (
+            max(distance(10.0**-k, spread, x) for k in range(0, 9, 2)) for x in drifts.values()
+        )
         print_row(label, *(f"{each:.1%}" for each in worst))
 
 

@@ -59,7 +59,9 @@ OTHER_WIDTHS = {100: 5, 280: 3, 600: 1}
 def stepping(optimizer: torch.optim.Optimizer, steps: int = 1) -> Contestant:
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     feeds = cycle([Feed(weights) for _ in range(2)])
-    return Contestant(lambda: [optimizer.step() for _ in range(steps)], lambda: next(feeds).fill_grad())
+    return Contestant(
+        lambda: [optimizer.step() for _ in range(steps)], lambda: next(feeds).fill_grad()
+    )
 
 
 @contextmanager
@@ -77,7 +79,7 @@ def is_quick_in_bf16() -> bool:
         dtype: Contestant(partial(torch.mm, *torch.randn(2, 192, 192).to(dtype)))
         for dtype in (torch.float32, torch.bfloat16)
     }
-    times = race(products, 0.1)
+    times = race(products, 1)
     print(f"A product in bf16 takes {times[torch.bfloat16] / times[torch.float32]:.1f}x as long.\n")
     return times[torch.bfloat16] < 3 * times[torch.float32]
 

@@ -28,7 +28,9 @@ def main() -> None:
     for width, layers in WIDTHS.items():
         shapes = [shape for shape in transformer(width, layers, 1)[1:] if len(shape) == 2]
         steps = {"alone": stepping(gs.Muon, shapes)}
-        steps |= {n: stepping(gs.Muon, shapes, replicas=gs.AllReduce(**x)) for n, x in modes.items()}
+        steps |= {
+            n: stepping(gs.Muon, shapes, replicas=gs.AllReduce(**x)) for n, x in modes.items()
+        }
         steps["SGD"] = stepping(gs.SGD, shapes, replicas=gs.AllReduce())
         times = race_together(steps, 2)
         alone, sending = times.pop("alone"), times.pop("SGD")

@@ -30,7 +30,9 @@ def main() -> None:
         for rule in "SGD", "Adagrad", "SparseAdam":
             ours, theirs = (contestants(getattr(x, rule), *sizes) for x in (gs, torch.optim))
             compare = partial(race, seconds=0.5)
-            step, whole = (compare({"ours": a, "torch": b}) for a, b in zip(ours, theirs, strict=True))
+            step, whole = (
+                compare({"ours": a, "torch": b}) for a, b in zip(ours, theirs, strict=True)
+            )
             ratios = (f"{times['torch'] / times['ours']:.2f}x" for times in (step, whole))
             label = "{:,} x {}, {:,}".format(*sizes)
             print_row(label, rule, duration(step["torch"]), duration(step["ours"]), *ratios)

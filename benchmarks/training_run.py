@@ -89,7 +89,9 @@ def run(name: str, data: tuple, size: tuple, seed: int, seconds: float | None, l
     optimizers, step = CONTESTANTS[name](model)
     while True:
         elapsed = time.perf_counter() - start
-        done = (steps + 0.5) / STEPS if seconds is None else elapsed / seconds * (1 + 1 / (steps + 1))
+        done = (
+            (steps + 0.5) / STEPS if seconds is None else elapsed / seconds * (1 + 1 / (steps + 1))
+        )
         if done >= 1:
             break
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
@@ -118,7 +120,9 @@ def compare(label: str, data: tuple, size: tuple) -> None:
         for name in CONTESTANTS:
             seconds = None if name == "AdamW" else results["AdamW"][seed].seconds / 2
             trial = partial(run, name, data, size, seed, seconds)
-            rates[name], result = (rates[name], trial(rates[name])) if seed else tune(trial, FIRST_RATES[name])
+            rates[name], result = (
+                (rates[name], trial(rates[name])) if seed else tune(trial, FIRST_RATES[name])
+            )
             results[name].append(result)
     for name, runs in results.items():
         losses, times, steps, sizes = zip(*runs, strict=True)

@@ -19,14 +19,23 @@ import gradstep as gs
 LENGTH, BATCH, HELD_OUT = 64, 4, 16  # tokens in a row; rows in a batch; rows to evaluate on
 
 
-def finetune(name, rows, steps, lr, dtype=torch.bfloat16, optimizer_class=gs.AdamW):
+def as_rows(tokens):
+    rows = torch.tensor(tokens[: len(tokens) // LENGTH * LENGTH]).view(-1, LENGTH)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+
+
+def torchs_adamw(model, lr):
+    return torch.optim.AdamW(model.parameters(), lr)
+
+
+def finetune(name, rows, steps, lr, dtype=torch.bfloat16, new_optimizer=gs.AdamW, seed=0):
     """Returns the model, and its loss on held-out rows at five points of the run."""
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     # No dropout, so that runs differ in nothing but their precision.
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
-    optimizer = optimizer_class(model.parameters(), lr=lr)
+    optimizer = new_optimizer(model, lr=lr)
     held_out, training = rows[:HELD_OUT].to(device), rows[HELD_OUT:].to(device)
-    sampler, losses = torch.Generator().manual_seed(0), {}
+    sampler, losses = torch.Generator().manual_seed(seed), {}
     for step in range(steps + 1):
         if step > 0:
             batch = training[torch.randint(len(training), (BATCH,), generator=sampler)]
@@ -58,21 +67,19 @@ def main():
         parser.error(f"cannot read {arguments.text} as UTF-8 text: {error}")
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+    tokens = tokenizer(text, verbose=False).input_ids
     if len(tokens) < (needed := (HELD_OUT + BATCH) * LENGTH):
         parser.error(f"{arguments.text} has {len(tokens)} tokens, and {needed} are needed")
-    rows = tokens[: len(tokens) // LENGTH * LENGTH].view(-1, LENGTH)
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
-    job = arguments.model, rows, arguments.steps, arguments.lr
+    job = arguments.model, as_rows(tokens), arguments.steps, arguments.lr
     model, losses = finetune(*job)
     if arguments.out:
         model.save_pretrained(arguments.out)
         tokenizer.save_pretrained(arguments.out)
     runs = {"gradstep bf16": losses}
     if arguments.compare:
-        runs["torch fp32"] = finetune(*job, torch.float32, torch.optim.AdamW)[1]
-        runs["torch bf16"] = finetune(*job, torch.bfloat16, torch.optim.AdamW)[1]
+        runs["torch fp32"] = finetune(*job, torch.float32, torchs_adamw)[1]
+        runs["torch bf16"] = finetune(*job, torch.bfloat16, torchs_adamw)[1]
     print("held-out loss at step", *(f"{step:7}" for step in losses))
     for name, losses in runs.items():
         print(f"{name:21}", *(f"{loss:7.3f}" for loss in losses.values()))

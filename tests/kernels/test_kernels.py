@@ -86,6 +86,8 @@ def test_neither_values_nor_shapes_compile_anything(name, key):
 
 PROGRAM = """
 import sys, torch, gradstep as gs
+
+pytestmark = pytest.mark.threaded
 class Custom(gs.Optimizer):
     def rule(w, g, *, lr):
         return w - {gain} * lr * g

@@ -4,11 +4,6 @@ import pytest
 from dp_accounting.pld import privacy_loss_distribution
 
 
-@pytest.fixture(autouse=True)
-def _one_thread(one_thread):
-    """For every test here."""
-
-
 @pytest.fixture(scope="module", autouse=True)
 def _shared_distributions():
     """Building one release's distribution is most of the accounting, and many tests share one."""

@@ -1,5 +1,6 @@
 import copy
 import io
+import threading
 
 import pytest
 import safetensors.torch
@@ -134,7 +135,7 @@ def test_it_is_exported_and_a_copy_stands_still():
     train(model, opt)
     assert_identical(best.state_dict(), expected)
     assert_identical(saved, dict(expected))
-    assert b"twin" not in file.getvalue()
+    assert b"Average" not in file.getvalue()
 
 
 def test_it_outlives_its_optimizer():
@@ -182,3 +183,44 @@ def test_a_checkpoint_gives_the_average_without_an_optimizer(rule, dtype):
         gs.load_average(mlp(), saved[1])
     with pytest.raises(ValueError, match="holds no average"):
         gs.load_average(fresh, gs.SGD(model).state_dict())
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)], ids=str)
+def test_loading_a_saved_teacher_leaves_the_student_alone(order):
+    def build():
+        model, opt = pair()
+        return model, opt.averaged_model(model), opt
+
+    run, resumed = build(), build()
+    train(run[0], run[2])
+    saved = through_disk([part.state_dict() for part in run])
+    for i in order:
+        resumed[i].load_state_dict(saved[i])
+    assert_identical([part.state_dict() for part in resumed], saved)
+
+
+def test_a_buffer_that_is_not_saved_follows_a_move():
+    model, opt = pair()
+    model.register_buffer("table", torch.ones(2), persistent=False)
+    twin = opt.averaged_model(model)
+    model.double()
+    assert twin.table.dtype is torch.float64 and twin.table is not model.table
+
+
+def test_another_thread_may_read_it_during_the_steps():
+    w, done = nn.ParameterList([torch.zeros(300_000)]), threading.Event()
+    opt = gs.SGD(w, lr=1, average=0.5)
+    twin = opt.averaged_model(w)
+
+    def read():
+        while not done.wait(1e-5):
+            twin[0], opt.state
+
+    (reader := threading.Thread(target=read)).start()
+    try:
+        for step in range(1, 101):
+            opt.apply({"0": -torch.ones_like(w[0])})
+            assert twin[0].aminmax() == pytest.approx((step - 1 + 0.5**step,) * 2)
+    finally:
+        done.set()
+        reader.join()

@@ -258,3 +258,24 @@ def test_a_table_with_sparse_gradients_keeps_its_moments_wide():
         opt.minimize(table(torch.tensor([row])).float().sum())
     assert opt.state[table.weight]["master"].dtype is torch.int8
     assert (table.weight != before).any(1).nonzero().flatten().tolist() == [3, 5]
+
+
+def test_momentum_does_not_stick_beside_a_steady_neighbour():
+    w, gradient = nn.Parameter(torch.zeros(4096)), torch.rand(4096) + 0.5
+    opt = gs.Lion([w], lr=1, compact=True)
+    for step in range(800):
+        gradient[1::2] *= -0.1 if step == 200 else 1
+        before = w.detach().clone()
+        opt.apply({"0": gradient})
+    assert torch.equal(before - w, gradient.sign())
+
+
+@pytest.mark.parametrize("edit", [torch.Tensor.float, lambda x: torch.zeros(x.shape)])
+def test_codes_that_were_taken_for_values_raise(edit):
+    train(model := layers(), opt := gs.AdamW(model, compact=True), 1)
+    entry = opt.state[model[0].weight]
+    entry["exp_avg_sq"] = edit(entry["exp_avg_sq"])
+    with pytest.raises(RuntimeError, match=r"exp_avg_sq of 0\.weight was replaced"):
+        train(model, opt, 1)
+    del opt.state[model[0].weight]
+    train(model, opt, 1)

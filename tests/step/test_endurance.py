@@ -118,6 +118,7 @@ class Inputs(Dataset):
         return x.detach()[0]
 
 
+@pytest.mark.threaded
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_training_beside_data_loader_workers(start):

@@ -69,3 +69,16 @@ def test_a_plain_tensor_with_an_assigned_grad_trains_as_in_torch():
     master.grad = torch.ones(1)
     opt.step()
     assert master.item() == -1
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_loop_that_always_freezes_before_the_step_raises(is_ours):
+    w = torch.nn.Parameter(torch.zeros(1))
+    opt = gs.SGD([w])
+    with pytest.raises(RuntimeError, match="again all frozen"):
+        for _ in range(2):
+            opt.zero_grad()
+            loss = w.requires_grad_(True).sum()
+            opt.backward(loss) if is_ours else loss.backward()
+            w.requires_grad_(False)
+            opt.step()

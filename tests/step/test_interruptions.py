@@ -10,6 +10,8 @@ from support import vector
 
 import gradstep as gs
 
+pytestmark = pytest.mark.threaded
+
 
 @pytest.mark.parametrize("way", ["minimize", "apply", "step"])
 def test_threads_may_share_an_optimizer(way):

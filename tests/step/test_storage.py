@@ -15,6 +15,8 @@ from torch.nn.utils import prune
 import gradstep as gs
 from gradstep.kernels.table import Table
 
+pytestmark = pytest.mark.threaded
+
 LAYOUTS = {
     "0-d": lambda: torch.randn(()),
     "empty": lambda: torch.randn(0, 3),

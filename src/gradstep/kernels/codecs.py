@@ -54,8 +54,8 @@ def decode(
 def encode(
     kinds: Mapping[str, str], values: Mapping[str, Value], work: torch.dtype, step: Value | None
 ) -> dict[str, Coded]:
-    # A second moment moves by less than one code in a step, so rounding to the nearest would hold
-    # it still. A threshold that sweeps evenly over the steps lets it move at its true rate.
+    # A moment may move by less than one code in a step, so rounding to the nearest would hold it
+    # still. A threshold that sweeps evenly over the steps lets it move at its true rate.
     threshold = 0.5 if step is None else step * _GOLDEN - apply("floor", step * _GOLDEN)
     unsigned = (name for name, kind in kinds.items() if KINDS[kind].root)
     coded = {name: _encode_unsigned(values[name], threshold, work) for name in unsigned}
@@ -63,7 +63,9 @@ def encode(
     for name, kind in kinds.items():
         if name not in coded:
             is_relative = size is not None and kind == "Signed"
-            coded[name] = _encode_signed(values[name] / size if is_relative else values[name], work)
+            coded[name] = _encode_signed(
+                values[name] / size if is_relative else values[name], threshold, work
+            )
     return coded
 
 
@@ -79,10 +81,10 @@ def _encode_unsigned(x: Value, threshold: Value | float, work: torch.dtype) -> C
     return code, floor, spacing * torch.finfo(work).eps
 
 
-def _encode_signed(x: Value, work: torch.dtype) -> Coded:
+def _encode_signed(x: Value, threshold: Value | float, work: torch.dtype) -> Coded:
     """By its square root, which gives the many small values finer steps than the few large."""
     top = ops.maximum(apply("block_max", abs(x)), torch.finfo(work).tiny * 127**2)
-    code = apply("floor", ops.sqrt(abs(x)) * (127 / ops.sqrt(top)) + 0.5)
+    code = ops.minimum(apply("floor", ops.sqrt(abs(x)) * (127 / ops.sqrt(top)) + threshold), 127)
     return ops.where(x < 0, -code, code), top * (1 / 127**2)
 
 

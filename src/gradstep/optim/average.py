@@ -36,6 +36,10 @@ class Average:
         self._gathered_decay = 1.0  # of the last term, which the gathered averages lack
 
     @property
+    def lock(self) -> Any:
+        return self._engine.lock
+
+    @property
     def is_on(self) -> bool:
         return self._hyper.average is not None or self._hyper.has_evaluation_weights
 
@@ -44,8 +48,9 @@ class Average:
             raise RuntimeError("there is no average to use: pass average=0.999, for example")
 
     def settle(self) -> None:
-        self._engine.synchronize()
-        self._engine.state.settle_average()
+        with self.lock:
+            self._engine.synchronize()
+            self._engine.state.settle_average()
 
     def before_step(self) -> None:
         """So that even a tensor that was taken out of a twin is at most one update behind."""

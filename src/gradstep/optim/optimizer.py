@@ -162,10 +162,11 @@ class Optimizer(torch.optim.Optimizer):
                 self._parameters.statistics.at_step()
                 self._average.before_step()
                 gradients = strategy.reduce(self._final_gradients(), hyper)
-                statistics = engine.measure(gradients, hyper)  # pass 1
-                engine.apply(gradients, statistics, hyper)  # pass 2
-                strategy.sync()
-                self._average.after_step(hyper)
+                with engine.lock:
+                    statistics = engine.measure(gradients, hyper)  # pass 1
+                    engine.apply(gradients, statistics, hyper)  # pass 2
+                    strategy.sync()
+                    self._average.after_step(hyper)
             except BaseException as error:
                 engine.cancel()
                 strategy.abort(error)

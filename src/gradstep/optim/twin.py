@@ -1,7 +1,7 @@
 """`opt.averaged_model`: a frozen copy of a module whose tensors are the average."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +16,7 @@ from gradstep.compat.internals import (
     increment_versions,
     parameters_of,
     replace_tensors,
+    unsaved_buffers_of,
     version_of,
 )
 from gradstep.optim.selection import select
@@ -26,6 +27,9 @@ from gradstep.step.players import Registry
 
 class Source(Protocol):
     generation: int
+
+    @property
+    def lock(self) -> Any: ...
 
     def values(self) -> dict[Tensor, Tensor]: ...
 
@@ -44,27 +48,34 @@ class Twin:
         for live, twin in zip(module.modules(), self.module.modules(), strict=True):
             weights = [name for name, p in parameters_of(live).items() if p is not None]
             buffers = [name for name, _ in saved_buffers(live)]
+            caches = [n for n in unsaved_buffers_of(live) if buffers_of(live).get(n) is not None]
             replace_tensors(
                 twin,
                 self._follow(parameters_of(live), parameters_of(twin), weights),
-                self._follow(buffers_of(live), buffers_of(twin), buffers),
+                self._follow(buffers_of(live), buffers_of(twin), buffers, caches),
             )
+            if weights:
+                twin.register_load_state_dict_pre_hook(_before_load)
         self.module.eval()
         _every_twin.add(self)
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def refresh(self) -> None:
-        if stale := [link for link in self._links if link.is_stale(self.source.generation)]:
-            values = self.source.values()
-            for link in stale:
-                link.take(values, self.source.generation)
-            torch.clear_autocast_cache()
+        with self.source.lock:
+            if stale := [link for link in self._links if link.is_stale(self.source.generation)]:
+                values = self.source.values()
+                for link in stale:
+                    link.take(values, self.source.generation)
+                torch.clear_autocast_cache()
 
-    def _follow(self, live: Any, own: Any, names: list[str]) -> dict[str, Any]:
+    def _follow(
+        self, live: Any, own: Any, names: list[str], caches: Sequence[str] = ()
+    ) -> dict[str, Any]:
         tensors = _Tensors(own)
         tensors.twin, tensors.key = self, id(self)
         tensors.links = {name: _Link(live, tensors, name) for name in names}
+        tensors.links |= {name: _CacheLink(live, tensors, name) for name in caches}
         self._links += tensors.links.values()
         return tensors
 
@@ -97,6 +108,12 @@ class _Link:
             increment_versions([own])
         self._seen = self._stamp(generation)
 
+    def part_from_model(self) -> None:
+        """Until it has an average, it has the live tensor's memory, which a load must not reach."""
+        own = dict.get(self._own, self._name)
+        if own is not None and not (self._has_average or self._is_private):
+            own.data, self._is_private = own.data.clone(), True
+
     def _original(self) -> Tensor:
         """Pruning keeps a parameter under another name."""
         found = self._live.get(self._name)
@@ -107,6 +124,19 @@ class _Link:
         if self._has_average:
             return generation, _kind(live)
         return generation, live.data_ptr(), not live.is_inference() and version_of(live)
+
+
+class _CacheLink(_Link):
+    """A buffer that is not saved. The twin looks after its values, and it only follows moves."""
+
+    def take(self, values: dict[Tensor, Tensor], generation: int) -> None:
+        own, self._seen = dict.get(self._own, self._name), self._stamp(generation)
+        if own is not None and self._seen != self._kind:
+            self._own[self._name] = own.to(self._original())
+        self._kind = _kind(self._original())
+
+    def _stamp(self, generation: int) -> object:
+        return _kind(self._original())
 
 
 class _Tensors(dict[str, Any]):
@@ -134,6 +164,13 @@ class _Tensors(dict[str, Any]):
 
 
 _every_twin = Registry[Twin]()
+
+
+def _before_load(layer: nn.Module, *arguments: Any) -> None:
+    if isinstance(tensors := parameters_of(layer), _Tensors):  # and not in a copy of a twin
+        tensors.twin.refresh()
+        for link in tensors.links.values():
+            link.part_from_model()
 
 
 @run_when_traced

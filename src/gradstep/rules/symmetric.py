@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_BAND = 128  # rows. With fewer, a product is too small to run at full speed.
+_BAND = 96  # rows. With fewer, a product is too small to run at full speed.
 
 
 def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
@@ -11,9 +11,9 @@ def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
     size = a.shape[1]
     if size < 2 * _BAND or not a.is_cpu:  # a GPU would lose more in launches than it gains
         return a @ b
-    result, band = a.new_empty(len(a), size, size), -(-size // min(8, size // _BAND))
+    result, band = a.new_empty(len(a), size, size), 16 * -(-size // min(8, size // _BAND) // 16)
     for start in range(0, size, band):
         stop = start + band
-        upper = result[:, start:stop, start:] = torch.bmm(a[:, start:stop], b[:, :, start:])
-        result[:, stop:, start:stop] = upper[:, :, band:].mT
+        torch.bmm(a[:, start:stop], b[:, :, start:], out=result[:, start:stop, start:])
+        result[:, stop:, start:stop] = result[:, start:stop, stop:].mT
     return result

@@ -40,6 +40,7 @@ class Accumulator(GradientSource):
         self._is_manual = {x: _is_manual(x) for x in self.parameters.tensors}  # when first seen
         self._own_examples = 0.0  # this rank's, under DDP or FSDP
         self._is_unreduced = False
+        self._all_frozen_at = -1  # the count of updates when a step last found that
 
     @property
     def is_empty(self) -> bool:
@@ -130,6 +131,7 @@ class Accumulator(GradientSource):
             gradients.tensors = self._without_frozen(gradients.tensors)
             if not any_tensor(gradients.tensors):
                 self.clear()
+                self._note_all_frozen()
                 return None
         return gradients
 
@@ -140,6 +142,15 @@ class Accumulator(GradientSource):
             x if x is None or p.requires_grad or manual.setdefault(p, _is_manual(p)) else None
             for p, x in pairs
         ]
+
+    def _note_all_frozen(self) -> None:
+        """Once, that ends a player's training. Twice in a row, it is a loop that trains nothing."""
+        if self._all_frozen_at == (updates := self.engine.progress.updates):
+            raise RuntimeError(
+                "this optimizer's parameters were again all frozen between the backward pass and "
+                "the step, so nothing trains. Call requires_grad_(False) after the step."
+            )
+        self._all_frozen_at = updates
 
     def clear(self) -> None:
         self.window.clear()
@@ -182,6 +193,10 @@ class Accumulator(GradientSource):
         if not all(map(requires_grad, self.parameters.tensors)):
             tensors = self._without_frozen(tensors)
         if not any_tensor(tensors):
+            is_new = present and not self._stepped_on.matches(present)
+            if is_new and any(stored_values(dtensor.local(x)).any() for x in present):
+                self._stepped_on.take(present)
+                self._note_all_frozen()
             return None
         if self.engine.progress.scaler.explicit:
             raise RuntimeError(

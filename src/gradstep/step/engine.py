@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress, repeat
 from operator import is_not
+from threading import RLock
 from typing import Any, NamedTuple
 from weakref import WeakMethod
 
@@ -42,6 +43,7 @@ class Engine:
         self.learning_rates: Sequence[float] = ()  # of the last update
         self.observer: Observer | None = None
         self.pending: _Pending | None = None
+        self.lock = RLock()  # held while state changes, since another thread may read the average
 
     def measure(self, gradients: Gradients | None, hyper: Hyperparameters) -> Measurement | None:
         """Pass 1: the norms of the gradients, which also show whether they are finite."""
@@ -93,8 +95,17 @@ class Engine:
 
     def synchronize(self) -> None:
         """If it is interrupted, the next call does the rest."""
-        if (pending := self.pending) is None:
-            return
+        with self.lock:
+            if self.pending is not None:
+                self._conclude(self.pending)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"lock": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, lock=RLock())
+
+    def _conclude(self, pending: _Pending) -> None:
         report = self.report
         if applied := self.progress.record(report, pending.was_scaled):
             self.state.commit()

@@ -45,6 +45,17 @@ def held(entry: Mapping[str, Any], rule: Rule) -> Names:
     return tuple(name for name, _ in rule.kinds if is_coded(entry.get(name)))
 
 
+def check_unedited(entry: Mapping[str, Any], rule: Rule, owner: str) -> None:
+    """Codes that were cast or joined to other numbers would be read as moments."""
+    for name, _ in rule.kinds:
+        if _scale_keys(rule, name)[0] in entry and not is_coded(entry.get(name)):
+            raise RuntimeError(
+                f"the {name} of {owner} was replaced or cast, but under compact=True it holds "
+                "codes and not values. Delete the parameter's whole entry in opt.state to start it "
+                "afresh, or edit the state of an optimizer that is not compact."
+            )
+
+
 def is_coded(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.int8, torch.uint8)
 

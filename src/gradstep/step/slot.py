@@ -119,6 +119,7 @@ class Slot:
 
     def _conform(self, packed: packing.Names) -> None:
         entry, weight, rule = self._entry, self._weight, self._group.rule
+        packing.check_unedited(entry, rule, self._name)
         if (held := packing.held(entry, rule)) and (
             held != packed or not packing.lies_like(entry, self._parameter)
         ):

@@ -13,9 +13,11 @@ from numba.core import cgutils
 
 from gradstep.kernels.cpu.vectors import LANES, Vectors, spans
 from gradstep.kernels.element import STATE
-from gradstep.kernels.trace import BLOCK, Program
+from gradstep.kernels.trace import BLOCK, COMPARISONS, Program
 
 _I64 = ir.IntType(64)
+_LATENCIES = {"sqrt": 14, "div": 11, "round": 8, "load": 8}  # in cycles, roughly
+_LONGEST_CHAIN = 50
 
 
 class Emitter:
@@ -29,10 +31,7 @@ class Emitter:
         self._builder, self._program, self._addresses = builder, program, addresses
         self._one = Vectors(builder, 1, program.work)
         self._uniform = self._scalars(leaves)  # each in a vector of one; later those of a block too
-        self._phases: list[int] = []
-        for op, operands, *_ in program.instructions:
-            latest = max(map(self._phases.__getitem__, operands), default=0)
-            self._phases.append(latest + (op == "block_max"))
+        self._phases = _phases(program)
         crossing = {
             j
             for i, instruction in enumerate(program.instructions)
@@ -97,7 +96,9 @@ class Emitter:
             if instruction.op == "block_max" and self._phases[i] == phase + 1
         }
         maxima = dict.fromkeys(wanted, one.constant(-math.inf))
-        for lanes, first, last in spans(builder, start, stop, LANES):
+        for lanes, first, last in spans(
+            builder, start, stop, 2 * LANES if self._program.scales else LANES
+        ):
             vectors = Vectors(builder, lanes, self._program.work)
             values = {i: vectors.spread(value) for i, value in self._uniform.items()}
             cells = {
@@ -155,3 +156,15 @@ class Emitter:
             if column not in program.scales and self._phases[result] == phase:
                 with if_stored(column):
                     vectors.store(values[result], addresses[column], index, program.dtypes[column])
+
+
+def _phases(program: Program) -> list[int]:
+    """Long chains are cut too, since a CPU can overlap only the iterations of a short loop."""
+    places: list[tuple[int, int]] = []  # the phase, and the cycles into it
+    for op, operands, _, per_element, _, per_block in program.instructions:
+        phase, cycles = max(map(places.__getitem__, operands), default=(0, 0))
+        cycles += _LATENCIES.get(op, 3) if per_element and not per_block else 0
+        is_long = bool(program.scales) and cycles > _LONGEST_CHAIN
+        is_cut = op == "block_max" or (is_long and op not in ("where", *COMPARISONS))
+        places.append((phase + 1, 0) if is_cut else (phase, cycles))
+    return [phase for phase, _ in places]

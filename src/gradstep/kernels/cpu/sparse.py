@@ -34,6 +34,9 @@ class NumbaSparseExecutor(NumbaExecutor):
         update = kernels.sparse_update_kernel(row.variant.program(work))
         self._update, self._sum_rows = ctypes.c_void_p(update.address), _summing_kernel(work)
         self._summed: Any = None  # the distinct indices and their rows, which kernels point at
+        self._room = torch.empty(
+            0, dtype=work, device="cpu"
+        ).numpy()  # fresh pages cost more than sums
 
     def measure(self) -> tuple[float, bytes]:
         gradient, self._summed = self.inputs.sparse_gradients[self._index], None
@@ -44,9 +47,11 @@ class NumbaSparseExecutor(NumbaExecutor):
                 indices = self._flattened(indices)
             values = np.ascontiguousarray(values).reshape(len(values), -1)
             width, indices = values.shape[1], np.ascontiguousarray(indices).reshape(len(values))
+            if not values.size <= len(self._room) <= 4 * values.size + 2**16:
+                self._room = np.empty(2 * values.size, values.dtype)
             try:
                 *self._summed, where, self._gradients[self._index] = self._sum_rows(
-                    indices, values, self._shape.numel() // width
+                    indices, values, self._shape.numel() // width, self._room
                 )
             except IndexError:
                 raise out_of_bounds(self._name) from None
@@ -81,11 +86,11 @@ _STOP = kernels.CHUNK.names.index("stop")  # type: ignore[union-attr]
 @cache
 def _summing_kernel(dtype: torch.dtype) -> Any:
     element = types.float64 if dtype is torch.float64 else types.float32
-    signature = types.int64[::1], element[:, ::1], types.int64
+    signature = types.int64[::1], element[:, ::1], types.int64, element[::1]
     return kernels.cached(njit, _sum_repeated_rows, signature)
 
 
-def _sum_repeated_rows(indices: Any, values: Any, height: int) -> tuple[Any, ...]:
+def _sum_repeated_rows(indices: Any, values: Any, height: int, room: Any) -> tuple[Any, ...]:
     """The distinct indices, their rows' sums, and both addresses. A hash table spares a sort."""
     bits = 1 + int(np.log2(2 * len(indices)))
     table = np.full(1 << bits, -1, np.int64)
@@ -102,9 +107,14 @@ def _sum_repeated_rows(indices: Any, values: Any, height: int) -> tuple[Any, ...
         places[i] = table[slot]
     sums = values
     if count < len(indices):
-        sums = np.zeros((count, values.shape[1]), values.dtype)
+        sums, filled = room[: count * values.shape[1]].reshape(count, -1), 0
         for i in range(len(indices)):
             total, row = sums[places[i]], values[i]
-            for j in range(len(row)):
-                total[j] += row[j]
+            if places[i] == filled:
+                filled += 1
+                for j in range(len(row)):
+                    total[j] = row[j]
+            else:
+                for j in range(len(row)):
+                    total[j] += row[j]
     return distinct, sums, np.int64(distinct.ctypes.data), np.int64(sums.ctypes.data)

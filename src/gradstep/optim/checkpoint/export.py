@@ -51,7 +51,9 @@ def _averages(tensors: dict[str, Tensor], saved: Any) -> Iterator[tuple[Tensor, 
             if is_polyak and "average" in entry:
                 yield _find(tensors, name, entry["average"]), entry["average"]
             elif evaluate and entry:
-                tensor = _find(tensors, name, max(entry.values(), key=Tensor.numel))
+                tensor = _find(
+                    tensors, name, max(filter(torch.is_tensor, entry.values()), key=Tensor.numel)
+                )
                 yield tensor, evaluate(precise_copy(tensor, entry.get("master")), entry, group)
     for name, average in run["buffers"].items():
         if average.numel():

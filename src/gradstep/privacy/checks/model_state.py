@@ -72,8 +72,8 @@ class _Snapshot:
         self.holders = [(each, dict(each)) for each in holders if isinstance(each, dict)]
         self.queues = [(x, list(x)) for x in vars(module).values() if isinstance(x, list | deque)]
         values = (value for each in holders for value in each.values())
+        self.slots = {slot: slot.get() for slot in slots_of(module)}  # which refreshes a twin
         self.tensors = [(x, x.data, key) for x in values if (key := address(x))]
-        self.slots = {slot: slot.get() for slot in slots_of(module)}
         self.addresses = {slot: address(tensor) for slot, tensor in self.slots.items()}
 
 
