@@ -15,9 +15,13 @@ STEPS = 300
 
 
 def bytes_each(optimizer: torch.optim.Optimizer) -> float:
-    """Of weights, gradients and state, for each parameter."""
+    """Of weights, gradients and state, for each parameter. Our buffer for Muon counts as state."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     state = sum(x.nbytes for entry in optimizer.state.values() for x in entry.values())
+    if isinstance(optimizer, gs.Optimizer) and (
+        batches := optimizer._engine.state._layout.table._batches
+    ):
+        state += 4 * max(batch.room_needed for each, _ in batches._rounds for batch in each)
     return (2 * sum(w.nbytes for w in weights) + state) / sum(w.numel() for w in weights)
 
 

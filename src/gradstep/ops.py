@@ -51,7 +51,7 @@ def sign(x: Value) -> Value:
 
 
 def on_tensors(
-    *, state: StateShapes | None = None, costly: bool = False, ndim: int = 0
+    *, state: StateShapes | None = None, costly: bool = False, ndim: int = 0, flat: bool = False
 ) -> Callable[[Callable[..., Tensor]], TensorFunction]:
     """Lets a rule call a function of whole tensors, which is written in plain torch.
 
@@ -66,12 +66,13 @@ def on_tensors(
         costly: Whether it takes longer than sending its result. Under all-reduce, one rank then
             computes each result for all.
         ndim: A parameter with fewer dimensions is refused.
+        flat: Whether it may get its tensors flattened and padded with zeros, as a norm may. Small
+            parameters of all shapes then make one stack.
     """
-    return lambda function: TensorFunction(function, state, costly, ndim)
+    return lambda function: TensorFunction(function, state, costly, ndim, flat)
 
 
-@on_tensors()
+@on_tensors(flat=True)
 def norm(x: Tensor) -> Tensor:
     """The Euclidean norm of the whole tensor that an element belongs to."""
-    norms: Tensor = torch.linalg.vector_norm(x.reshape(len(x), -1), dim=1)
-    return norms.view(-1, *[1] * (x.ndim - 1))
+    return torch.linalg.vector_norm(x, 2, (*range(1, x.ndim),), True) if x.ndim > 1 else x.abs()

@@ -7,6 +7,7 @@ finishes the update. Batches take turns in the same memory, which is small enoug
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from gradstep.kernels.executor import Executor, Inputs, Launch, Row
 from gradstep.kernels.tensor_function import Call
 
 BATCH_SIZE = {True: 2**21, False: 2**25}  # elements, by whether they are on a CPU
+_SMALL = 2**17  # elements of a stack that costs less to pad than to run in parts
 _ALIGNMENT = 16  # elements
 
 
@@ -39,7 +41,11 @@ class Batch:
         self._rows, self._kind, self._inputs = rows, kind, inputs
         self._first = first = next(iter(rows.values()))
         self.calls, weight = first.variant.trace().calls, first.weight
-        self._length = -(-len(rows) * weight.numel() // _ALIGNMENT) * _ALIGNMENT  # of a stack
+        self._is_padded = (
+            len({(row.weight.shape, row.weight.stride()) for row in rows.values()}) > 1
+        )
+        self._size = max(row.weight.numel() for row in rows.values())
+        self._length = -(-len(rows) * self._size // _ALIGNMENT) * _ALIGNMENT  # of a stack
         self.room_needed = self._length * sum(len(call.columns) for call in self.calls)
         self.room_kind = weight.device, working_dtype(weight.dtype)
         self.can_be_shared = _can_be_shared(first)
@@ -50,14 +56,14 @@ class Batch:
         rows, weight = self._rows, self._first.weight
         columns = [column for call in self.calls for column in call.columns]
         self.flat = {c: room[i * self._length :][: self._length] for i, c in enumerate(columns)}
-        strides = torch.empty_like(weight, device="meta").stride()
-        layout = (len(rows), *weight.shape), (weight.numel(), *strides)
+        shape, strides = ((self._size,), (1,)) if self._is_padded else _layout(weight)
+        layout = (len(rows), *shape), (self._size, *strides)
         self._stacks = {column: flat.as_strided(*layout) for column, flat in self.flat.items()}
-        own = zip(*(stack.unbind() for stack in self._stacks.values()), strict=True)
-        wide = {
-            i: row._replace(tensors=row.tensors + extra)
-            for (i, row), extra in zip(rows.items(), own, strict=True)
-        }
+        self._room, wide = room[: self.room_needed], {}
+        for place, (i, row) in enumerate(rows.items()):
+            own = _layout(row.weight)
+            extra = (flat[place * self._size :].as_strided(*own) for flat in self.flat.values())
+            wide[i] = row._replace(tensors=(*row.tensors, *extra))
         variant, last = self._first.variant, len(self.calls)
         stages = (
             variant._replace(stage=stage, averaged=variant.averaged and stage == last)
@@ -75,6 +81,8 @@ class Batch:
         """Leaves each call's result in its first column. Nothing else changes before `finish`."""
         inputs, cohorts = self._inputs, defaultdict(list)
         self._changes: list[tuple[list[Tensor], Tensor]] = []
+        if self._is_padded:
+            self._room.zero_()
         for place, i in enumerate(self._rows):
             if inputs.gradients[i] is not None:
                 cohorts[inputs.counters[i].tobytes()].append(place)
@@ -154,7 +162,7 @@ class Batches:
             return
         for batches, is_shared in self._rounds:
             active = {seat: batch for seat, batch in enumerate(batches) if not batch.is_idle()}
-            with torch.autocast(batches[0].room_kind[0].type, enabled=False):
+            with _without_autocast(batches[0].room_kind[0].type):
                 for seat, batch in active.items():
                     if not (is_shared and team) or seat == team.rank:
                         batch.call(norm)
@@ -171,20 +179,44 @@ def _split(
     rows: Mapping[int, tuple[Row, type[Executor]]], inputs: Inputs, team: Team | None
 ) -> list[Batch]:
     alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    small = {i: row.weight.numel() for i, (row, _) in rows.items() if _is_flat(row)}
+    while len(small) * max(small.values(), default=0) > _SMALL:
+        largest = max(small.values())
+        small = {i: size for i, size in small.items() if size < largest}
     for i, (row, kind) in rows.items():
         weight = row.weight
-        form = dtensor.form(row.parameter) or (weight.shape, weight.stride())
+        form = i in small or dtensor.form(row.parameter) or (weight.shape, weight.stride())
         alike[row.group, row.variant, weight.device, form, kind].append(i)
-    batches = []
+    batches, total = [], sum(row.parameter.numel() for row, _ in rows.values())
     for indices in alike.values():
         row, kind = rows[indices[0]]
         size = BATCH_SIZE[row.weight.is_cpu or bool(team and not team.rounds_alike)]
+        size *= 4 if _can_be_shared(row) else 1  # threads divide a stack of products best
+        if row.variant.packed:  # a stack must not take back what 8 bits have saved
+            size = min(size, total // 4)
         most = max(1, size // max(1, row.parameter.numel()))
         ranks = team.size if team and _can_be_shared(row) else 1
         count = min(len(indices), math.ceil(len(indices) / most / ranks) * ranks)
         parts = (indices[first::count] for first in range(count))
         batches += [Batch({i: rows[i][0] for i in part}, kind, inputs) for part in parts]
     return batches
+
+
+def _is_flat(row: Row) -> bool:
+    calls = row.variant.trace().calls
+    return all(call.callee.flat for call in calls) and not dtensor.is_sharded(row.parameter)
+
+
+def _layout(weight: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return weight.shape, torch.empty_like(weight, device="meta").stride()
+
+
+def _without_autocast(device: str) -> AbstractContextManager[Any]:
+    return (
+        torch.autocast(device, enabled=False)
+        if torch.is_autocast_enabled(device)
+        else nullcontext()
+    )
 
 
 def _can_be_shared(row: Row) -> bool:

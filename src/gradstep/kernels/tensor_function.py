@@ -17,10 +17,16 @@ class TensorFunction:
     """What `gs.ops.on_tensors` makes of a function. Calling it on traced values records a call."""
 
     def __init__(
-        self, function: Callable[..., Tensor], state: StateShapes | None, costly: bool, ndim: int
+        self,
+        function: Callable[..., Tensor],
+        state: StateShapes | None,
+        costly: bool,
+        ndim: int,
+        flat: bool,
     ) -> None:
         update_wrapper(self, function)
         self.function, self.state, self.costly, self.ndim = function, state, costly, ndim
+        self.flat = flat and not state
 
     def __call__(self, first: Value, *others: Value, **settings: Any) -> Value:
         tensors = tuple(map(as_number, (first, *others)))
@@ -41,6 +47,8 @@ class TensorFunction:
                 f"{name} must return a tensor that broadcasts to its first argument, of shape "
                 f"{(*shape,)}, and has as many dimensions"
             )
+        if not old:
+            return result, state
         if versions != list(map(version_of, old.values())):
             raise TypeError(f"{name} wrote into its state. Assign a new tensor: state[key] = ...")
         if _shapes(state) != _shapes(old):
@@ -55,7 +63,9 @@ class TensorFunction:
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:
-    return len(shape) == len(to) and all(a in (1, b) for a, b in zip(shape, to, strict=True))
+    return shape == to or (
+        len(shape) == len(to) and all(a in (1, b) for a, b in zip(shape, to, strict=True))
+    )
 
 
 def _shapes(state: dict[str, Tensor]) -> dict[str, Any]:

@@ -41,13 +41,12 @@ def relative_update(
     else:
         rows = state["row_var"] = state["row_var"].lerp(squares.mean(-1, True), 1 - beta2)
         columns = state["col_var"] = state["col_var"].lerp(squares.mean(-2, True), 1 - beta2)
-        rows = rows / rows.mean(-2, True).clamp(min=floor)
-        deviation = torch.mul(rows.sqrt(), columns.sqrt(), out=squares)
+        rows = rows / rows.mean(-2, True).clamp_(min=floor)
+        deviation = torch.mul(rows.sqrt_(), columns.sqrt(), out=squares)
     u = g.div_(deviation.clamp_(min=max(floor, torch.finfo(g.dtype).tiny)))
-    root_size = math.sqrt(g[0].numel())
-    return u.mul_(
-        (norms(w) / root_size).clamp(min=eps[1]) / (norms(u) / root_size / d).clamp(min=1)
-    )
+    # The root mean squares of the weights and of the update share their divisor, which cancels.
+    root = math.sqrt(math.prod(g.shape[1:]))
+    return u.mul_(norms(w).clamp_(min=eps[1] * root) / (norms(u) / d).clamp_(min=root))
 
 
 def check(group: Group) -> None:

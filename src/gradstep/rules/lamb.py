@@ -19,7 +19,7 @@ def lamb(
     return w - lr * trusted(u, w, weight_decay=weight_decay), exp_avg, exp_avg_sq
 
 
-@ops.on_tensors()
+@ops.on_tensors(flat=True)
 def trusted(u: Tensor, w: Tensor, *, weight_decay: float) -> Tensor:
     """As in the authors' code, what is spared the weight decay is spared the trust ratio too."""
     if weight_decay == 0:

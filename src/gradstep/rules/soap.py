@@ -1,7 +1,5 @@
 """SOAP (Vyas et al. 2024): Adam, in the eigenbasis of each axis's covariance of gradients."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -21,7 +19,8 @@ def soap(
 ) -> Value:  # fmt: skip
     """The first gradient only sets the bases."""
     u = rotated_adam(g, n=step - 1, beta1=beta1, beta2=beta2, eps=eps, every=precondition_frequency)
-    return ops.where(step > 1, (1 - lr * weight_decay) * (w - lr * u), w)
+    rate = lr * ops.sqrt(1 - beta2 ** (step - 1)) / (1 - beta1 ** (step - 1))
+    return ops.where(step > 1, (1 - lr * weight_decay) * (w - rate * u), w)
 
 
 def _shapes(shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
@@ -43,8 +42,8 @@ def rotated_adam(
         v = state["exp_avg_sq"] = (beta2 * state["exp_avg_sq"]).addcmul_(
             rotated, rotated, value=1 - beta2
         )
-        u = _rotate(m / v.sqrt().add_(eps), {i: basis.mT for i, basis in bases.items()})
-        u *= math.sqrt(1 - beta2**n) / (1 - beta1**n)
+        direction = torch.div(m, torch.sqrt(v, out=rotated).add_(eps), out=rotated)
+        u = _rotate(direction, {i: basis.mT for i, basis in bases.items()})
     for i in axes:
         rows = g.movedim(i + 1, 1).flatten(2)
         outer = symmetric_product(rows, rows.mT)

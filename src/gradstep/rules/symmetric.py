@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_BAND = 96  # rows. With fewer, a product is too small to run at full speed.
+_BAND = 160  # rows. With fewer, a product is too small to run at full speed.
 
 
 def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
@@ -14,6 +14,6 @@ def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
     result, band = a.new_empty(len(a), size, size), 16 * -(-size // min(8, size // _BAND) // 16)
     for start in range(0, size, band):
         stop = start + band
-        torch.bmm(a[:, start:stop], b[:, :, start:], out=result[:, start:stop, start:])
-        result[:, stop:, start:stop] = result[:, start:stop, stop:].mT
+        upper = result[:, start:stop, start:] = torch.bmm(a[:, start:stop], b[:, :, start:])
+        result[:, stop:, start:stop] = upper[:, :, band:].mT
     return result
