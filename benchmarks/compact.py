@@ -14,19 +14,21 @@ import gradstep as gs
 STEPS = 300
 
 
-def bytes_each(optimizer: torch.optim.Optimizer) -> float:
-    """Of weights, gradients and state, for each parameter. Our buffer for Muon counts as state."""
+def bytes_each(optimizer: torch.optim.Optimizer, with_buffer: bool = True) -> float:
+    """Of weights, gradients and state, for each parameter. The buffer is the one that Muon works in."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     state = sum(x.nbytes for entry in optimizer.state.values() for x in entry.values())
-    if isinstance(optimizer, gs.Optimizer) and (
-        batches := optimizer._engine.state._layout.table._batches
+    if (
+        with_buffer
+        and isinstance(optimizer, gs.Optimizer)
+        and (batches := optimizer._engine.state._layout.table._batches)
     ):
         state += 4 * max(batch.room_needed for each, _ in batches._rounds for batch in each)
     return (2 * sum(w.nbytes for w in weights) + state) / sum(w.numel() for w in weights)
 
 
 def memory() -> None:
-    print_header("bytes for each parameter in bf16", "wide", "compact")
+    print_header("bytes for each parameter in bf16", "wide", "compact", "with its buffer")
     for kind in gs.AdamW, gs.Muon:
         shapes = [shape for shape in MODELS["40M"][1:] if len(shape) == 2]
         cells = []
@@ -34,8 +36,8 @@ def memory() -> None:
             weights = parameters(shapes if kind is gs.Muon else MODELS["40M"], torch.bfloat16)
             contestant = stepping(optimizer := kind(weights, compact=compact))
             contestant.prepare(), contestant.run()
-            cells.append(f"{bytes_each(optimizer):.2f}")
-        print_row(kind.__name__, *cells)
+            cells.append(f"{bytes_each(optimizer, with_buffer=False):.2f}")
+        print_row(kind.__name__, *cells, f"{bytes_each(optimizer):.2f}")
 
 
 def distance(size: float, spread: float, drift: float) -> float:
