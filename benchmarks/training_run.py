@@ -70,7 +70,7 @@ def torchs(model: torch.nn.Module, with_muon: bool) -> tuple[list, Callable]:
 
 
 def ours(model: torch.nn.Module) -> tuple[list, Callable]:
-    optimizer = gpt.new_optimizer(model.bfloat16(), 0)
+    optimizer = gpt.new_optimizer(model.to(torch.bfloat16), 0)
     return [optimizer], optimizer.minimize
 
 

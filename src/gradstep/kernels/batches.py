@@ -193,7 +193,7 @@ def _split(
         size = BATCH_SIZE[row.weight.is_cpu or bool(team and not team.rounds_alike)]
         size *= 4 if _can_be_shared(row) else 1  # threads divide a stack of products best
         if row.variant.packed:  # a stack must not take back what 8 bits have saved
-            size = min(size, total // 4, max(2**16, total // 64))
+            size = min(size, total // 3, max(2**18, total // 64))
         most = max(1, size // max(1, row.parameter.numel()))
         ranks = team.size if team and _can_be_shared(row) else 1
         count = min(len(indices), math.ceil(len(indices) / most / ranks) * ranks)
