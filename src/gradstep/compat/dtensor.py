@@ -69,10 +69,8 @@ def shard_stack(wholes: Tensor, parameter: Any) -> Tensor:
         return wholes
     from torch.distributed.tensor import distribute_tensor
 
-    where, wholes = (
-        (parameter.device_mesh, parameter.placements),
-        wholes.expand(-1, *parameter.shape),
-    )
+    where = parameter.device_mesh, parameter.placements
+    wholes = wholes.expand(-1, *parameter.shape)
     return torch.stack([local(distribute_tensor(x, *where, src_data_rank=None)) for x in wholes])
 
 

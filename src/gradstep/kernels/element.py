@@ -9,7 +9,7 @@ import torch
 from gradstep import ops
 from gradstep.kernels import codecs
 from gradstep.kernels.rule import Rule
-from gradstep.kernels.tensor_function import Call
+from gradstep.kernels.stages import Trace, cut
 from gradstep.kernels.trace import Program, Value, ancestors, apply, as_number, record
 
 # The columns of a table. The rule's own state takes the columns from STATE on, and the spread
@@ -34,19 +34,6 @@ def upcast(x: torch.Tensor) -> torch.Tensor:
 def new_like(parameter: torch.Tensor) -> torch.Tensor:
     """Uninitialised state, laid out like its parameter."""
     return torch.empty_like(parameter, dtype=working_dtype(parameter.dtype))
-
-
-class Trace(NamedTuple):
-    """A rule that has been run on symbolic values.
-
-    Each stage but the last only writes the arguments of one call. So a rule changes nothing until
-    its last stage, which is the only one of most rules.
-    """
-
-    stages: list[dict[int, Value]]  # what each stores, by column
-    calls: list[Call]
-    counters: Program  # stores the next value of each counter but the step
-    squares_gradient: bool
 
 
 class Variant(NamedTuple):
@@ -91,16 +78,13 @@ class Variant(NamedTuple):
 
     def _scale_columns(self) -> range:
         first = STATE + len(self.rule.states) + self.rule.reads_spread
-        return range(
-            first, first + sum(len(codecs.KINDS[x].scales) for x in self._kinds().values())
-        )
+        count = sum(len(codecs.KINDS[kind].scales) for kind in self._kinds().values())
+        return range(first, first + count)
 
     def _columns(self) -> dict[str, list[int]]:
         """Of each state, followed by those of its scales."""
-        columns, free = (
-            {x: [i] for i, x in enumerate(self.rule.states, STATE)},
-            iter(self._scale_columns()),
-        )
+        columns = {name: [i] for i, name in enumerate(self.rule.states, STATE)}
+        free = iter(self._scale_columns())
         for name, kind in self._kinds().items():
             columns[name] += [next(free) for _ in codecs.KINDS[kind].scales]
         return columns
@@ -141,10 +125,7 @@ class Variant(NamedTuple):
         for i, value in counters.items():
             if any(x.per_element or x.op == "norm" for x in ancestors([value])):
                 raise TypeError(f"{rule.counters[i]} is a Scalar, so it cannot depend on a tensor")
-        values = ancestors(stores.values())
-        squares = _squares_gradient(values)
-        stages, calls = _cut_at_calls(values, self._scale_columns().stop)
-        return Trace([*stages, stores], calls, record(counters, (), torch.float64), squares)
+        return cut(stores, counters, GRADIENT, self._scale_columns().stop)
 
     def _call_rule(
         self, w: Value, g: Value, state: dict[str, Value]
@@ -167,34 +148,6 @@ class Variant(NamedTuple):
 
 
 trace_of = lru_cache(1024)(Variant.run)
-
-
-def _cut_at_calls(values: list[Value], free: int) -> tuple[list[dict[int, Value]], list[Call]]:
-    """Gives each call a stage that stores its arguments, and makes its result a load."""
-    stages, calls = [], []
-    for value in values:
-        if value.op == "call":
-            callee, keywords = value.literal
-            columns = range(free, free := free + len(value.operands))
-            traced = {name: x for name, x in keywords.items() if isinstance(x, Value)}
-            settings = {name: x for name, x in keywords.items() if name not in traced}
-            numbers = record(dict(enumerate(traced.values())), (), torch.float64)
-            stages.append(dict(zip(columns, value.operands, strict=True)))
-            calls.append(Call(callee, columns, settings, tuple(traced), numbers))
-            value.op, value.operands, value.literal = "load", (), columns[0]
-    return stages, calls
-
-
-def _squares_gradient(values: list[Value]) -> bool:
-    """We cannot look into a tensor function, and most take a norm."""
-    from_gradient = set()
-    for x in values:
-        count = sum(id(operand) in from_gradient for operand in x.operands)
-        if count or (x.op, x.literal) == ("load", GRADIENT):
-            from_gradient.add(id(x))
-        if count >= {"mul": 2, "pow": 1, "call": 1}.get(x.op, 4):
-            return True
-    return False
 
 
 def _final(column: int) -> Value:

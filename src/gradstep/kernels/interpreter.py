@@ -57,10 +57,8 @@ def run(
     for first, count, width in spans + [(blocks, 1, rest)] * bool(rest):
         parts: list[Any] = [None] * len(columns)
         for i, x in flat.items():
-            start, length = (
-                (first, count) if i in program.scales else (first * BLOCK, count * width)
-            )
-            parts[i] = x[start : start + length].view(count, -1)
+            start, each = (first, 1) if i in program.scales else (first * BLOCK, width)
+            parts[i] = x[start : start + count * each].view(count, each)
         _run(program, dict(known), parts)
     for i, _ in program.stores:
         if i in flat and flat[i].data_ptr() != wholes[i].data_ptr():  # `reshape` had to copy it

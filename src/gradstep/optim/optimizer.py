@@ -12,7 +12,6 @@ from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from gradstep.aliases import Group, Loss, Losses, Schedule, Weight
 from gradstep.compat import optimizer_hooks
@@ -39,6 +38,8 @@ from gradstep.step.strategy import Capability, NamedRule, ReplicasOption, Strate
 from gradstep.step.suspension import suspension
 from gradstep.step.warning import warn_at_users_line
 from gradstep.step.window import hide_all, windows_on
+
+_OF_THE_WHOLE = {"clip_norm", "loss_scale", "average", "skip_spikes", "compact"}
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -98,10 +99,8 @@ class Optimizer(torch.optim.Optimizer):
         self._parameters = GroupedParameters(backend)
         progress = Progress(LossScaler(loss_scale, is_fixed=privacy is not None), max_skips)
         self._engine = Engine(State(self._parameters, backend, strategy.sharding), progress)
-        own, options = (
-            registry.algorithm_of(type(self), defaults, None),
-            (clip_norm, average, skip_spikes),
-        )
+        own = registry.algorithm_of(type(self), defaults, None)
+        options = clip_norm, average, skip_spikes
         self._hyper = HyperparameterReader(own, strategy.sharding.replicas, bool(compact), options)
         self._average = Average(self._engine, strategy, self._hyper)
         self._lock = threading.RLock()  # kernels run without the GIL, on memory that a step frees
@@ -465,13 +464,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError("a group is a dict with the key 'params'")
-        if misplaced := param_group.keys() & {
-            "clip_norm",
-            "loss_scale",
-            "average",
-            "skip_spikes",
-            "compact",
-        }:
+        if misplaced := param_group.keys() & _OF_THE_WHOLE:
             raise ValueError(f"{min(misplaced)} belongs to the whole optimizer, not to a group")
         if self._is_built:
             combinations.require(Capability.LATE_GROUPS, self._replication.cannot)
@@ -512,11 +505,7 @@ class Optimizer(torch.optim.Optimizer):
         parameters.find_modules(self.param_groups)
         combinations.check_overlap(parameters, strategy)
         specs = self._hyper.read_specs(self.param_groups, self.initial_state).groups
-        for tensor, name, i in zip(
-            parameters.tensors, parameters.names, parameters.groups, strict=True
-        ):
-            if tensor.requires_grad and not is_lazy(tensor):
-                specs[i].check_shape(tensor, name)
+        parameters.check_shapes(specs)
         names = [reader.algorithm.name for reader in self._hyper.readers]
         strategy.setup(self._engine, list(map(NamedRule, names, specs)))
         has_fp16 = any(p.dtype is torch.float16 and p.requires_grad for p in parameters.tensors)

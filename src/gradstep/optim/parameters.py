@@ -7,6 +7,7 @@ from types import GeneratorType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from gradstep.aliases import Group
 from gradstep.compat import dtensor
@@ -14,6 +15,7 @@ from gradstep.compat.internals import children_of, parameters_of
 from gradstep.kernels import backends
 from gradstep.optim.owners import find_owners
 from gradstep.optim.selection import Selection, module_behind, named_parameters, unpack
+from gradstep.step.hyperparameters import GroupSpec
 from gradstep.step.identity import IdentityGuard
 from gradstep.step.parameters import Parameters, check_trainable
 from gradstep.step.running_statistics import StatisticsGuard
@@ -106,6 +108,12 @@ class GroupedParameters(Parameters):
                 if names.get(parameter) == name and now.get(name) is not parameter:
                     names[parameter] = first_names.get(parameter, name)
         return names
+
+    def check_shapes(self, specs: list[GroupSpec]) -> None:
+        """Whether each group's rule can take its trainable parameters."""
+        for tensor, name, group in zip(self.tensors, self.names, self.groups, strict=True):
+            if tensor.requires_grad and not is_lazy(tensor):
+                specs[group].check_shape(tensor, name)
 
     def check_still_in_model(self) -> None:
         """A parameter that its module has replaced would get no gradient, and stop in silence."""

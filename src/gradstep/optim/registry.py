@@ -31,10 +31,8 @@ def evaluation_weights_of(name: str) -> Evaluation | None:
 
 def algorithm_of(kind: Any, defaults: Group, initial_state: InitialState | None) -> Algorithm:
     trace_of.cache_clear()  # a notebook may have changed what a rule calls
-    rule, traits = (
-        Rule.read(kind.rule, defaults),
-        (kind.is_sparse, kind.evaluation_weights, kind.wide_state),
-    )
+    rule = Rule.read(kind.rule, defaults)
+    traits = kind.is_sparse, kind.evaluation_weights, kind.wide_state
     return Algorithm(kind.rule_name(), rule, defaults, kind.ranges, initial_state, *traits)
 
 

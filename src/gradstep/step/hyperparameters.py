@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gradstep.aliases import Schedule
-from gradstep.kernels.element import DECAY, RATE, Trace, Variant, trace_of
+from gradstep.kernels.element import DECAY, RATE, Variant, trace_of
 from gradstep.kernels.rule import Rule
+from gradstep.kernels.stages import Trace
 from gradstep.ranges import FRACTION, NOT_NEGATIVE
 from gradstep.step.specs import AVERAGE, GRADIENT, MASTER, ShapedSpec, StateSpec
 

@@ -1,6 +1,6 @@
 """One parameter's state, made ready for a step, as a row of the table."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -59,45 +59,30 @@ class Slot:
             group.check_shape(parameter, name)
 
         self._shaped = group.shaped(parameter) if has_gradient or "step" in entry else {}
-        # Blocks span rows, so a table whose gradient is sparse keeps its moments wide.
-        packed = packing.wanted(group, parameter) if has_memory and not self._is_sparse else ()
-        self._conform(packed if has_gradient else packing.held(entry, rule))
         own = [*[MASTER] * MASTER.applies_to(self._weight), *[AVERAGE] * averaged]
         # Plain SGD keeps nothing, so the step at which it gains momentum counts as its first.
         counts = [StateSpec("step")] * bool(group.state or not rule.states)
         self._needed = {x.name: x for x in (*counts, *group.state, *self._shaped.values(), *own)}
+        # Blocks span rows, so a table whose gradient is sparse keeps its moments wide.
+        packed = packing.wanted(group, parameter) if has_memory and not self._is_sparse else ()
+        self._conform(packed if has_gradient else packing.held(entry, rule))
         before = {key for key, value in entry.items() if value is not None}
         try:
-            if has_gradient and packed and not packing.held(entry, rule):
-                packing.pack(entry, group, parameter, self._weight)
-            if MASTER in own and (has_gradient or (self._has_average and "master" not in before)):
-                self._provide_master()
-            # Without a gradient, only the average and its source are needed.
-            for spec in self._needed.values() if has_gradient else own * self._has_average:
-                if entry.get(spec.name) is None:
-                    is_counter, master = spec.name in rule.counters, entry.get("master")
-                    entry[spec.name] = (
-                        spec.start if is_counter else spec.allocate(self._weight, master)
-                    )
+            if has_gradient:
+                self._provide_all(packed)
+            elif self._has_average:
+                self._provide(own)
         finally:
             self._note_new(before)
-        self.is_ready = has_memory and self._weight.dtype in TRAINABLE
-        self.is_ready &= all(entry.get(key) is not None for key in self._needed)
-        self.is_ready &= has_gradient or (
-            packing.held(entry, rule) == packed and self._has_its_master()
-        )
-        self._is_others = stock.sharding.is_sharded and not self._weight.numel()
-        has_spread = rule.reads_spread and stock.sharding.replicas > 1 and not self._is_others
+
+        self.is_ready = has_gradient or (has_memory and self._is_complete(packed))
+        self._is_ours = not stock.sharding.is_sharded or self._weight.numel() > 0
+        has_spread = rule.reads_spread and stock.sharding.replicas > 1 and self._is_ours
         self.spread = new_like(self._weight) if has_spread and self.is_ready else None
 
     def row(self) -> Row:
-        group, entry, rule, is_ours = (
-            self._group,
-            self._entry,
-            self._group.rule,
-            not self._is_others,
-        )
-        is_ready, has_average = self.is_ready and is_ours, self._has_average and is_ours
+        group, entry, rule = self._group, self._entry, self._group.rule
+        is_ready, has_average = self.is_ready and self._is_ours, self._has_average and self._is_ours
         packed = packing.held(entry, rule) if is_ready else ()
         # What no kernel will walk is spared its checks.
         walked = self._needed if is_ready else ("master", "average") * has_average
@@ -130,6 +115,34 @@ class Slot:
             elif key in entry and not spec.fits(entry[key], weight) and entry[key] is not None:
                 copy, theirs = spec.conform(entry[key], weight, self._name), self._others_master()
                 entry[key] = theirs if key == "master" and theirs is not None else copy
+
+    def _is_complete(self, packed: packing.Names) -> bool:
+        """Whether a gradient that comes later would find all its state, in the right form."""
+        entry = self._entry
+        return (
+            self._weight.dtype in TRAINABLE
+            and all(entry.get(key) is not None for key in self._needed)
+            and packing.held(entry, self._group.rule) == packed
+            and self._has_its_master()
+        )
+
+    def _provide_all(self, packed: packing.Names) -> None:
+        if packed and not packing.held(self._entry, self._group.rule):
+            packing.pack(self._entry, self._group, self._parameter, self._weight)
+        if "master" in self._needed:
+            self._provide_master()
+        self._provide(self._needed.values())
+
+    def _provide(self, specs: Iterable[StateSpec]) -> None:
+        """Creates those that are missing."""
+        entry = self._entry
+        for spec in (spec for spec in specs if entry.get(spec.name) is None):
+            if spec is MASTER:
+                self._provide_master()
+            elif spec.name in self._group.rule.counters:
+                entry[spec.name] = spec.start
+            else:
+                entry[spec.name] = spec.allocate(self._weight, entry.get("master"))
 
     def _others_master(self) -> Tensor | None:
         masters = (entry["master"] for entry in self._stock.shared.get(self._parameter, ()))

@@ -55,10 +55,8 @@ class TritonExecutor(Executor):
         return [partial(self._update, self._updates[key], norm)]
 
     def _update(self, updates: list[tuple[Any, ...]], norm: Tensor) -> None:
-        table, inputs = (
-            (self._layout, self._width, self._owners),
-            self.inputs.uploaded[self._device],
-        )
+        table = self._layout, self._width, self._owners
+        inputs = self.inputs.uploaded[self._device]
         with self._on_device():
             for first, count, span, moves in updates:
                 kernels.update[(count,)](*table, first, inputs, norm, span, moves, **OPTIONS)
