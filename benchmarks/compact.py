@@ -15,7 +15,7 @@ STEPS = 300
 
 
 def bytes_each(optimizer: torch.optim.Optimizer, with_buffer: bool = True) -> float:
-    """Of weights, gradients and state, for each parameter. The buffer is the one that Muon works in."""
+    """Of weights, gradients and state, for each parameter. The buffer is what Muon works in."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     state = sum(x.nbytes for entry in optimizer.state.values() for x in entry.values())
     if (

@@ -131,7 +131,7 @@ def main():
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--width", type=int, default=128, help=f"a multiple of {HEAD_WIDTH}")
     parser.add_argument("--layers", type=int, default=3)
-    parser.add_argument("--lr", type=float, default=0.03, help="the peak learning rate")
+    parser.add_argument("--lr", type=float, default=0.016, help="the peak learning rate")
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.width, arguments.layers) < 1 or arguments.width % HEAD_WIDTH:
         parser.error(f"sizes must be at least 1, and --width a multiple of {HEAD_WIDTH}")

@@ -197,7 +197,10 @@ def _split(
         most = max(1, size // max(1, row.parameter.numel()))
         ranks = team.size if team and _can_be_shared(row) else 1
         count = min(len(indices), math.ceil(len(indices) / most / ranks) * ranks)
-        parts = (indices[first::count] for first in range(count))
+        parts = [indices[first::count] for first in range(count)]
+        if ranks == 1 and _can_be_shared(row) and row.parameter.numel() >= _SMALL // 2:
+            # An odd one would keep one thread busy while the other waits.
+            parts += [[part.pop()] for part in parts if len(part) > 1 and len(part) % 2]
         batches += [Batch({i: rows[i][0] for i in part}, kind, inputs) for part in parts]
     return batches
 

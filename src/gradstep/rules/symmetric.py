@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_BAND = 160  # rows. With fewer, a product is too small to run at full speed.
+_BAND = 128  # rows. With fewer, a product is too small to run at full speed.
 
 
 def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
