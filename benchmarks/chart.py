@@ -13,6 +13,12 @@ from matplotlib.figure import Figure
 SECTIONS = {
     "The full step": ("clip + AdamW + average, against torch", {"ratio", "fp32", "bf16", "fp16"}),
     "Bare rules": ("a bare rule, against torch", {"ratio", "40M", "600 tensors", "30k"}),
+    "Muon and the newer rules": (
+        "Muon and the newer rules, against their packages",
+        {"ratio", "40M", "600 tensors", "30k", "25M convnet", "3M", "1500 tensors", "5k"},
+    ),
+    "Sparse gradients": ("a sparse step, against torch", {"ratio"}),
+    "Compact state": ("8-bit AdamW, against bitsandbytes", {"bitsandbytes"}),
     "Whole iterations": ("forward, backward and step, against torch", {"ratio"}),
     "Interfaces": ("each interface, against torch", {"5k", "1500 tensors", "25M convnet"}),
     "Private training": ("a private step, against Opacus", {"ratio"}),
@@ -41,7 +47,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
     markdown = arguments.tables.read_text("utf-8")
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     for row, (heading, (_, columns)) in enumerate(SECTIONS.items()):
         found = ratios(markdown, heading.strip(), columns)

@@ -13,6 +13,8 @@ from torch import nn
 
 import gradstep as gs
 
+pytestmark = pytest.mark.threaded
+
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_conversions_agree_with_torch_for_every_half_number_and_tie(dtype, backend):
@@ -86,8 +88,6 @@ def test_neither_values_nor_shapes_compile_anything(name, key):
 
 PROGRAM = """
 import sys, torch, gradstep as gs
-
-pytestmark = pytest.mark.threaded
 class Custom(gs.Optimizer):
     def rule(w, g, *, lr):
         return w - {gain} * lr * g
