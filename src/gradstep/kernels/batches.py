@@ -158,7 +158,7 @@ class Batches:
         team = self._team
         follows_first = team is not None and not team.rounds_alike  # or their weights would drift
         must_know = self._has_state or follows_first or type(norm) is float
-        if must_know and not float(norm) <= self._inputs.limit:
+        if must_know and not float(norm) <= self._inputs.limit[0]:
             return
         for batches, is_shared in self._rounds:
             active = {seat: batch for seat, batch in enumerate(batches) if not batch.is_idle()}

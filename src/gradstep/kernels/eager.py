@@ -21,7 +21,7 @@ class EagerExecutor(Executor):
 
     def launches(self, norm: float | Tensor) -> list[Launch]:
         norm = float(norm)
-        return [partial(self._update, norm)] if norm <= self.inputs.limit else []
+        return [partial(self._update, norm)] if norm <= self.inputs.limit[0] else []
 
     def _measure(self, gradients: dict[int, Tensor | None]) -> tuple[float, NDArray[np.float64]]:
         found = {i: g for i, g in gradients.items() if g is not None and g.numel()}

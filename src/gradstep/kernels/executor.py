@@ -49,8 +49,7 @@ class Inputs:
         self.block = np.zeros(self._starts[-1] + groups * scalars, np.int64)
         head, addresses, counts, numbers = np.split(self.block, self._starts)
         # What turns the gradients into the true, averaged ones, and the largest norm to apply.
-        self.unscale, self.kernels_limit = np.split(head.view(np.float64), 2)
-        self.limit = 0.0  # the same, which the host reads much faster from here
+        self.unscale, self.limit = np.split(head.view(np.float64), 2)
         self.gradient_addresses = addresses  # 0 where a row has no dense gradient
         self.counters = counts.view(np.float64).reshape(rows, counters)
         self.steps = self.counters[:, 0]

@@ -96,8 +96,7 @@ class Table:
         inputs, shared = self.inputs, (decay, unscale, limit)
         if scalars is not self._scalars or shared != self._shared:
             self._scalar_format.pack_into(inputs.scalars.data, 0, *scalars)
-            inputs.scalars[:, DECAY], inputs.unscale[0], inputs.kernels_limit[0] = shared
-            inputs.limit = limit
+            inputs.scalars[:, DECAY], inputs.unscale[0], inputs.limit[0] = shared
             self._scalars, self._shared = scalars, shared
 
     def bind(self, gradients: list[Any], present: list[bool], borrowed: bool) -> None:
@@ -116,12 +115,12 @@ class Table:
     def measure(self) -> Measurement:
         """Pass 1."""
         if len(self._executors) == 1 and self._reduce is None:
-            return Measurement(*self._executors[0].measure(), self.inputs.limit)
+            return Measurement(*self._executors[0].measure(), self._shared[2])
         parts: list[Part] = [executor.measure() for executor in self._executors]
         if not parts:  # every gradient is another process's
             shape = len(self.inputs.steps), 3
             parts = [(0.0, self._tensors[0].new_zeros(shape, dtype=torch.float64))]
-        return Measurement(*merge(parts, self._reduce), self.inputs.limit)
+        return Measurement(*merge(parts, self._reduce), self._shared[2])
 
     def update(self, norm: float | Tensor, begin: Launch) -> None:
         """Pass 2, which leaves everything as it is if `norm` is beyond the limit.

@@ -20,8 +20,6 @@ _WRAPPER_COMPONENTS = ("_orig_mod", "_checkpoint_wrapped_module")
 class Parameters:
     """Every cache that depends on which parameters there are follows `version`."""
 
-    assignments = 0  # in all optimizers together
-
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self.names: list[str] = []  # a parameter without a name is called by its position
@@ -37,7 +35,6 @@ class Parameters:
     def assign(self, tensors: list[Tensor], names: Sequence[str], groups: Sequence[int]) -> None:
         self.tensors, self.names, self.groups = tensors, list(names), list(groups)
         self.ids, self.version = frozenset(map(id, tensors)), self.version + 1
-        Parameters.assignments += 1
 
     def name_of(self, parameter: Tensor) -> str:
         return self.names[list(map(id, self.tensors)).index(id(parameter))]

@@ -41,7 +41,6 @@ class State:
         self._layout: Layout | None = None
         self._resting: Layout | None = None  # for settling the averages
         self._created: list[tuple[Tensor, str]] = []
-        self._alone_at = -1  # the count of assignments when no other optimizer shared a weight
         _every_state.add(self)
 
     def prepare(
@@ -53,7 +52,7 @@ class State:
         """
         if first and hyper.averaged:
             self._restart_averages()
-        if self._alone_at != Parameters.assignments:
+        if len(_every_state.members) > 1:
             self.settle_others()
         layout = self._layout
         if not (layout and layout.holds(self.entries, hyper) and layout.serves(gradients, present)):
@@ -96,13 +95,12 @@ class State:
 
     def settle_others(self) -> None:
         """Before we change weights that another optimizer has yet to take into its average."""
-        now, ids = Parameters.assignments, self.parameters.ids
-        others = [x for x in _every_state.others(self) if not x.parameters.ids.isdisjoint(ids)]
-        self._alone_at = -1 if others else now
-        for other in others:
-            if other.synchronize and (synchronize := other.synchronize()):
-                synchronize()
-            other.settle_average()
+        for other in _every_state.others(self):
+            may_owe = other.owed_decay != 1 or other.synchronize is not None
+            if may_owe and not other.parameters.ids.isdisjoint(self.parameters.ids):
+                if other.synchronize and (synchronize := other.synchronize()):
+                    synchronize()
+                other.settle_average()
 
     @torch.no_grad()
     def load(self, entries: Entries) -> None:

@@ -77,7 +77,7 @@ class NumbaExecutor(Executor):
 
     def launches(self, norm: float | Tensor) -> list[Launch]:
         self._norm.value = norm = float(norm)
-        return self._compiled()[1] if norm <= self.inputs.limit else []
+        return self._compiled()[1] if norm <= self.inputs.limit[0] else []
 
     def _compiled(self) -> tuple[list[Launch], list[Launch]]:
         key = self.inputs.widened, self.inputs.some_idle

@@ -63,7 +63,7 @@ class NumbaSparseExecutor(NumbaExecutor):
     def launches(self, norm: float | Tensor) -> list[Launch]:
         self._norm.value = norm = float(norm)
         summed, self._summed = self._summed, None
-        if summed is None or not norm <= self.inputs.limit:
+        if summed is None or not norm <= self.inputs.limit[0]:
             return []
         count, width = summed[1].shape
         bounds = map(ctypes.c_int64, (0, count, 1 + GRAIN // width))
