@@ -1,75 +1,138 @@
-"""The manual's examples run, page by page."""
+"""Every Python example of the manual and the docstrings runs, with nothing supplied.
 
+The blocks of a page run in order, in one namespace that starts empty. A comment on the line before
+a block changes that:
+
+    <!-- example: two ranks -->   The page's blocks with this mark are one script for torchrun.
+    <!-- example: not run -->     Only for another library's code that cannot be installed.
+"""
+
+import doctest
 import functools
+import inspect
+import os
 import re
+import textwrap
+import warnings
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import ranks
-import torch
-from support import mlp
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+import torch.distributed as dist
 
 import gradstep as gs
 from gradstep.privacy import accounting
+from gradstep.privacy.per_example import layers
 
 ROOT = Path(__file__).parents[2]
-PAGES = [
-    "README.md",
-    *(f"docs/{name}.md" for name in ("step", "rules", "memory", "checkpoints", "privacy")),
-]
+PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(
+    r"^(?: *<!-- example: (?P<mark>[^\n]*) -->\n+)? *```py(?:thon)?\n(?P<code>.*?)^ *```",
+    re.DOTALL | re.MULTILINE,
+)
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_examples_run_and_train(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        gs.privacy.per_example.layers, "KINDS", dict(gs.privacy.per_example.layers.KINDS)
-    )
-    # A coarser grid still bounds epsilon, and is much quicker. Its results are not kept.
-    monkeypatch.setattr(accounting, "_GRID", 1e-3)
-    monkeypatch.setattr(accounting, "_epsilon", functools.cache(accounting._epsilon.__wrapped__))
-    assert trains(page)
-
-
-def test_examples_of_replicas_run_on_two_ranks():
-    assert ranks.run(trains, "docs/replicas.md") == [True, True]
-
-
-def test_the_example_of_a_parameter_server_runs():
-    (example,), names = examples("docs/parameter-server.md"), dict(torch=torch, gs=gs)
-    exec(example, names)
-    assert [state["param_groups"][0]["gradstep"]["updates"] for state, _ in names["results"]] == [
-        20
-    ] * 3
+class Example(NamedTuple):
+    mark: str | None
+    code: str  # after as many empty lines as make a traceback point into the page
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    text = (ROOT / page).read_text("utf-8")
+    return [
+        Example(x["mark"], "\n" * text.count("\n", 0, x.start("code")) + textwrap.dedent(x["code"]))
+        for x in BLOCK.finditer(text)
+    ]
 
 
-def trains(page):
-    model, dataset = mlp(), TensorDataset(torch.randn(64, 4), torch.randint(2, (64,)))
-    x, y = dataset[:8]
-    names = dict(torch=torch, gs=gs, F=nn.functional, model=model, x=x, y=y, dataset=dataset)
-    names["loader"] = DataLoader(dataset, batch_size=8)
-    names["gan"] = nn.ModuleDict({"gen": nn.Linear(3, 4), "disc": mlp(norm=True)})
-    before = model[0].weight.clone()
-    for example in examples(page):
-        if "gs.Towers" in example:  # which is another program than the ranks'
-            del names["opt"]
-        exec(example, names)
-    return not torch.equal(model[0].weight, before.to(model[0].weight))
+def pages_with(mark):
+    return [page for page in PAGES if any(each.mark == mark for each in examples(page))]
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
+def run(page, mark=None):
+    """Returns the names of the optimizers that the page leaves behind without an update."""
+    names = {"__name__": "__main__"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=UserWarning, module="__main__")
+        for example in examples(page):
+            if example.mark == mark:
+                exec(compile(example.code, ROOT / page, "exec"), names)
+    return [name for name, x in names.items() if isinstance(x, gs.Optimizer) and not x.updates]
+
+
+def run_as_under_torchrun(page, folder):
+    """Our ranks have joined a group on loopback already, and keep it for the next page."""
+    os.chdir(folder)
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size)
+    with mock.patch.multiple(
+        dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+    ):
+        return run(page, "two ranks")
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """Takes the files that an example writes, and the layers that it registers."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(layers, "KINDS", dict(layers.KINDS))
+    # A coarser grid still bounds epsilon, and is much quicker. Its results are not kept.
+    monkeypatch.setattr(accounting, "_GRID", 1e-3)
+    monkeypatch.setattr(accounting, "_epsilon", functools.cache(accounting._epsilon.__wrapped__))
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    with ranks.Group(2) as group:
+        yield group
+
+
+@pytest.mark.parametrize("page", pages_with(None))
+def test_examples_run_and_train(page, scratch):
+    assert run(page) == []
+
+
+@pytest.mark.parametrize("page", pages_with("two ranks"))
+def test_examples_run_and_train_on_two_ranks(page, two_ranks, tmp_path):
+    assert two_ranks.run(run_as_under_torchrun, page, tmp_path) == [[], []]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_only_other_libraries_code_is_left_out(page):
+    for mark, code in examples(page):
+        assert mark in (None, "two ranks", "not run")
+        assert mark != "not run" or not re.search(r"\b(gs\.|gradstep)", code)
+
+
+def public_docstrings():
+    """By name, those that hold an example. The methods of a public class count."""
+    modules = gs, gs.ops, gs.privacy, gs.schedules
+    found = {name: getattr(module, name) for module in modules for name in module.__all__}
+    for name, kind in list(found.items()):
+        if inspect.isclass(kind):
+            found |= {f"{name}.{key}": x for key, x in vars(kind).items() if key[0] != "_"}
+    texts = {name: x.__doc__ or "" for name, x in found.items()}
+    return {name: text for name, text in texts.items() if ">>>" in text}
+
+
+@pytest.mark.parametrize("name", public_docstrings())
+def test_a_docstrings_example_runs_and_prints_what_it_shows(name, scratch):
+    test = doctest.DocTestParser().get_doctest(public_docstrings()[name], {}, name, None, None)
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
+    path = ROOT / page
+    for file, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose(path)):
+        target = path.parent / file if file else path
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text("utf-8"), flags=re.DOTALL)
