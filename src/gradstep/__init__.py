@@ -6,26 +6,18 @@ from gradstep.integrations.tensorboard import TensorBoard
 from gradstep.optim.checkpoint.export import load_average
 from gradstep.optim.optimizer import Optimizer, minimize, optimizer
 from gradstep.optim.selection import Selection, select
+from gradstep.optimizers.adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
+from gradstep.optimizers.classic import SGD, Adadelta, Adafactor, Adagrad, RMSprop
 from gradstep.optimizers.modern import LAMB, SOAP, Lion, ScheduleFreeAdamW
 from gradstep.optimizers.muon import Muon, MuonAdamW
-from gradstep.optimizers.namesakes import (
-    SGD,
-    Adadelta,
-    Adafactor,
-    Adagrad,
-    Adam,
-    Adamax,
-    AdamW,
-    NAdam,
-    RAdam,
-    RMSprop,
-    SparseAdam,
-)
+from gradstep.optimizers.options import Options
 from gradstep.optimizers.ports import GlowAdam2, GlowAdamax, MaxProp, TFAdam, TFRMSprop
 from gradstep.privacy import Privacy
 from gradstep.step.loss_scale import DynamicScale
 from gradstep.step.report import Report, TensorReport
 from gradstep.step.running_statistics import hold_statistics
+
+__version__ = "0.1.0"
 
 __all__ = [
     "LAMB",
@@ -47,6 +39,7 @@ __all__ = [
     "MuonAdamW",
     "NAdam",
     "Optimizer",
+    "Options",
     "ParameterServer",
     "Privacy",
     "RAdam",

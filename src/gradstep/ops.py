@@ -25,14 +25,17 @@ __all__ = [
 
 
 def where(condition: Value | bool, a: Value | float, b: Value | float) -> Value:
+    """`a` where the condition holds, and `b` elsewhere."""
     return apply("where", condition, a, b)
 
 
 def sqrt(x: Value | float) -> Value:
+    """The square root."""
     return apply("sqrt", x)
 
 
 def abs(x: Value | float) -> Value:
+    """The absolute value."""
     return apply("abs", x)
 
 
@@ -47,6 +50,7 @@ def minimum(a: Value | float, b: Value | float) -> Value:
 
 
 def sign(x: Value) -> Value:
+    """1, -1 or 0."""
     return where(x > 0, 1, where(x < 0, -1, 0))
 
 

@@ -1,22 +1,30 @@
-"""Functions of the number of applied updates, for `lr` and `average`.
+"""Schedules for the learning rate `lr` and for the EMA's decay `average`.
 
-    lr = gs.schedules.cosine(3e-4, steps=10_000, warmup=500)
-
-Any function of that number will do. These check their arguments, and can be pickled.
+A schedule is a function of n, the number of updates that have been applied. Any such function will
+do. These check their arguments, and can be pickled.
 """
 
 import math
 from dataclasses import dataclass
 
 from gradstep.aliases import Schedule
+from gradstep.keywords import suggests_keywords
 from gradstep.ranges import FRACTION, NOT_NEGATIVE, POSITIVE, Range
 
 __all__ = ["average_warmup", "cosine", "inverse_time", "warmup"]
 
 
+@suggests_keywords
 @dataclass(frozen=True)
 class warmup:
-    """`lr * min(1, n / steps)`. `lr` may be a schedule itself."""
+    """A linear warm-up, `lr * min(1, n / steps)`. `lr` may be a schedule, which runs meanwhile.
+
+    Example:
+        >>> import gradstep as gs
+        >>> schedule = gs.schedules.warmup(0.1, steps=100)
+        >>> [schedule(n) for n in (0, 50, 100, 1000)]
+        [0.0, 0.05, 0.1, 0.1]
+    """
 
     lr: float | Schedule
     steps: float
@@ -31,9 +39,17 @@ class warmup:
         return lr if n >= self.steps else lr * n / self.steps
 
 
+@suggests_keywords
 @dataclass(frozen=True)
 class inverse_time:
-    """`lr / (1 + k n)`, where n counts from `delay` on, and never less than `floor`."""
+    """`lr / (1 + k n)`, where n counts from `delay` on, and never less than `floor`.
+
+    Example:
+        >>> import gradstep as gs
+        >>> schedule = gs.schedules.inverse_time(0.1, k=0.01, floor=0.025)
+        >>> [schedule(n) for n in (0, 100, 1000)]
+        [0.1, 0.05, 0.025]
+    """
 
     lr: float
     k: float
@@ -49,11 +65,18 @@ class inverse_time:
         return max(self.floor, self.lr / (1 + self.k * max(0, n - self.delay)))
 
 
+@suggests_keywords
 @dataclass(frozen=True)
 class cosine:
     """Half a cosine from `lr` down to `floor`, which it reaches after `steps` and then keeps.
 
     The first `warmup` of those steps rise in a line from 0 to `lr`, and the cosine starts there.
+
+    Example:
+        >>> import gradstep as gs
+        >>> schedule = gs.schedules.cosine(0.1, steps=1100, warmup=100)
+        >>> [schedule(n) for n in (0, 50, 100, 600, 1100)]
+        [0.0, 0.05, 0.1, 0.05, 0.0]
     """
 
     lr: float
@@ -73,9 +96,17 @@ class cosine:
         return self.floor + (self.lr - self.floor) * height
 
 
+@suggests_keywords
 @dataclass(frozen=True)
 class average_warmup:
-    """`min(decay, (1 + n) / (10 + n))`, so that the average soon forgets the initial weights."""
+    """`min(decay, (1 + n) / (10 + n))`, so that the EMA soon forgets the initial weights.
+
+    Example:
+        >>> import gradstep as gs
+        >>> schedule = gs.schedules.average_warmup(0.999)
+        >>> [schedule(n) for n in (0, 90, 10_000)]
+        [0.1, 0.91, 0.999]
+    """
 
     decay: float
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from hatchling import build
 
+import gradstep as gs
+
 ROOT = Path(__file__).parents[2]
 
 # None in `sys.modules` makes a package look as if it were not installed.
@@ -102,6 +104,7 @@ def test_the_wheel_ships_the_code_its_types_the_licence_and_the_command(used_che
         package = {name for name in wheel.namelist() if ".dist-info/" not in name}
     assert package == code | {"gradstep/py.typed"}
     assert b"License-Expression: MIT" in notes["METADATA"]
+    assert f"\nVersion: {gs.__version__}\n".encode() in notes["METADATA"]
     assert notes["licenses/LICENSE"].startswith(b"MIT License")
     assert b"gradstep = gradstep.recipes.cli:main" in notes["entry_points.txt"]
 

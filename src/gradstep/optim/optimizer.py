@@ -18,7 +18,8 @@ from gradstep.compat import optimizer_hooks
 from gradstep.compat.compile import untraced
 from gradstep.integrations.tensorboard import TensorBoard
 from gradstep.kernels import backends
-from gradstep.optim import checkpoint, combinations, registry
+from gradstep.keywords import suggests_keywords
+from gradstep.optim import checkpoint, combinations, printing, registry
 from gradstep.optim.average import Average
 from gradstep.optim.hyperparameters import HyperparameterReader
 from gradstep.optim.parameters import GroupedParameters
@@ -42,6 +43,7 @@ from gradstep.step.window import hide_all, windows_on
 _OF_THE_WHOLE = {"clip_norm", "loss_scale", "average", "skip_spikes", "compact"}
 
 
+@suggests_keywords
 class Optimizer(torch.optim.Optimizer):
     """The base of every gradstep optimizer. A subclass names its `rule`, and gets all the rest.
 
@@ -49,19 +51,25 @@ class Optimizer(torch.optim.Optimizer):
         params: A module, `gs.select(...)`, parameters, named parameters, or groups of any of these.
             A group's "rule" is another optimizer class, or its name.
         defaults: The rule's hyperparameters. `lr` may be a function of the number of updates.
-        clip_norm: The bound on the global norm of the final, unscaled gradient.
-        loss_scale: A number, a `gs.DynamicScale` or None. "auto" is dynamic for a loss whose graph
-            holds fp16, and none otherwise.
-        average: The decay of the Polyak average (EMA), or a function of the number of updates.
-        skip_spikes: Skips a gradient whose norm is more than this many standard deviations above
-            the mean of the last 128 finite norms, once there are 64.
-        compact: Keeps moments in 8 bits, and a master as its half-precision weight plus 8 bits.
-        summaries: A `gs.TensorBoard`.
-        privacy: A `gs.Privacy`. Then a loss is a vector, with one value for each example.
-        replicas: A `gs.AllReduce`, `gs.Towers` or `gs.ParameterServer`.
-        backend: "auto", "numba", "triton" or "eager".
-        max_skips: After this many consecutive skipped steps, `step` raises an error.
-        foreach, fused, capturable: Accepted for torch's sake, and without effect.
+        clip_norm: Clips the gradient to this global norm, as `clip_grad_norm_` does.
+        loss_scale: Loss scaling for mixed precision: a number, a `gs.DynamicScale` or None. "auto"
+            is dynamic if the loss was computed with fp16, and none otherwise.
+        average: The decay of an exponential moving average (EMA) of the weights, such as 0.999, or
+            a function of the number of updates. `averaged` and `averaged_model` give the average.
+        skip_spikes: Skips a step whose gradient norm is more than this many standard deviations
+            above the mean of the last 128 finite norms, once there are 64.
+        compact: Whether to keep moments in 8 bits, and the float32 master of a half-precision
+            weight as 8 more bits.
+        summaries: A `gs.TensorBoard`, which logs the gradients.
+        privacy: A `gs.Privacy`, for differentially private training (DP-SGD).
+        replicas: A `gs.AllReduce`, `gs.Towers` or `gs.ParameterServer`, for data parallelism.
+        backend: "auto", "numba" (CPU), "triton" (CUDA) or "eager" (any device).
+        max_skips: After this many consecutive skipped steps, `step` raises an error that names the
+            gradients that are not finite.
+        foreach: Accepted as in torch, and without effect.
+        fused: Accepted as in torch, and without effect.
+        capturable: Accepted as in torch, and without effect.
+        differentiable: Must be False, since autograd cannot see through a fused step.
     """
 
     rule: ClassVar[Callable[..., Any]]
@@ -92,6 +100,7 @@ class Optimizer(torch.optim.Optimizer):
         _check_options(type(self), differentiable, summaries, privacy, replicas)
         strategy = self._replication = replicas.strategy() if replicas else Strategy()
         self._privacy = privacy
+        self._fixed_options = dict(loss_scale=loss_scale, summaries=summaries, max_skips=max_skips)
         if privacy is not None:
             combinations.require(Capability.PRIVACY, strategy.cannot)
             if isinstance(loss_scale, DynamicScale) and loss_scale.enabled:
@@ -234,11 +243,16 @@ class Optimizer(torch.optim.Optimizer):
         count: bool | None = None,
         retain_graph: bool = False,
     ) -> None:
-        """Differentiates `loss`, a mean over `weight` examples, for this optimizer alone.
+        """Accumulates the gradient of `loss`, for this optimizer's parameters alone.
 
         The next step uses sum(weight * gradient) / sum(weight), which `.grad` shows until then.
-        `weight` is 1 by default. With `count=False` the loss is a further term for examples that
-        another call has counted. Towers take a list of losses, and may take one of weights.
+        So do not divide the loss by the number of micro-batches.
+
+        Args:
+            loss: A mean over some examples. `gs.Towers` take a list, with a loss for each.
+            weight: The number of those examples, 1 by default. Towers may take a list.
+            count: False makes `loss` a further term for examples that another call has counted.
+            retain_graph: As in `loss.backward()`.
         """
         with self._lock:
             self._parameters.follow(self.param_groups)
@@ -249,7 +263,7 @@ class Optimizer(torch.optim.Optimizer):
                 raise
 
     def minimize(self, loss: Loss, weight: Weight | None = None, *, lot: Any = None) -> Report:
-        """`backward`, then `step`. `loss` may be a function that returns it.
+        """Calls `backward` and `step`, and returns the report. `loss` may be a function.
 
         With a private `lot`, `loss(batch)` is called on its batches, and returns a loss for each
         example. If it returns a scalar, it is called on each example alone.
@@ -319,7 +333,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @untraced
     def apply(self, gradients: Mapping[str, Tensor | None]) -> Report:
-        """Steps on these true gradients, by name, in the place of the accumulated ones."""
+        """Steps on these unscaled gradients, by name, in the place of the accumulated ones."""
         if self._privacy is not None:
             raise RuntimeError("a private optimizer has no apply: its gradients must pass clipping")
         with self._lock:
@@ -409,6 +423,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def clip_norm(self) -> Any:
+        """The bound on the gradient's global norm, or None. It may be set between steps."""
         return self._hyper.clip_norm
 
     @clip_norm.setter
@@ -417,6 +432,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def average(self) -> Any:
+        """The decay of the EMA, or None. It may be set between steps."""
         return self._hyper.average
 
     @average.setter
@@ -425,6 +441,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def skip_spikes(self) -> Any:
+        """The threshold for spikes, or None. It may be set between steps."""
         return self._hyper.skip_spikes
 
     @skip_spikes.setter
@@ -452,8 +469,17 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def backend(self) -> str:
+        """The name of the back end in use."""
         devices = (parameter.device for group in self.param_groups for parameter in group["params"])
         return backends.name_in_use(self._engine.state.backend, devices)
+
+    def __repr__(self) -> str:
+        names = "clip_norm", "average", "skip_spikes", "compact", "backend", "privacy"
+        options = {name: getattr(self, name) for name in names} | self._fixed_options
+        options["replicas"] = self._replication.replicas
+        return printing.describe(
+            type(self).__name__, options, self._hyper.follow(self.param_groups)
+        )
 
     # Groups, checkpoints and copies
 
@@ -462,6 +488,7 @@ class Optimizer(torch.optim.Optimizer):
         return [group]
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a group, as in torch. Its "params" may be a module or a `gs.select(...)`."""
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError("a group is a dict with the key 'params'")
         if misplaced := param_group.keys() & _OF_THE_WHOLE:
@@ -515,14 +542,14 @@ class Optimizer(torch.optim.Optimizer):
             optimizer_hooks.take_over_unscaling(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """Like torch's, it holds the live tensors: copy it to keep it past the next step."""
+        """The state to save. As in torch, it holds live tensors, which the next step changes."""
         with self._lock:
             self._begin("save the optimizer")
             self._parameters.statistics.remember()  # as a resumed run will
             return optimizer_hooks.save_with_hooks(self, lambda: checkpoint.save(self._parts()))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads our state or that of torch's namesake. One that does not fit changes nothing."""
+        """Loads a state, also of the torch class of this name. A misfit changes nothing."""
         with self._lock:
             self._begin("load a state")
             optimizer_hooks.load_with_hooks(
@@ -552,7 +579,7 @@ class Optimizer(torch.optim.Optimizer):
 def minimize(
     losses: Mapping[Optimizer, Loss], weight: Weight | None = None, *, lot: Any = None
 ) -> dict[Optimizer, Report]:
-    """Takes every player's gradient at today's weights, then steps them in the order given."""
+    """Takes each optimizer's gradient at the same weights, then steps them in the order given."""
     if not isinstance(losses, Mapping) or not all(isinstance(o, Optimizer) for o in losses):
         raise TypeError("gs.minimize takes a dict from gradstep optimizers to their losses")
     if losses:

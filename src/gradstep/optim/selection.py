@@ -38,6 +38,12 @@ def select(module: nn.Module, *patterns: Pattern, exclude: Pattern = ()) -> Sele
     takes `gen.fc.weight` but not `generic.weight`. One that starts with a child of the model is
     read from the root. Any other is looked for at every depth, so "bias" finds `gen.fc.bias`. If
     that finds some at the root and more further in, write "^bias" for those or "**.bias" for all.
+
+    Example:
+        >>> import torch, gradstep as gs
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.LayerNorm(2))
+        >>> list(gs.select(model, exclude=["bias", torch.nn.LayerNorm]).named)
+        ['0.weight']
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"select takes a torch.nn.Module, not a {type(module).__name__}")

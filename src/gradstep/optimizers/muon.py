@@ -1,6 +1,6 @@
 """Muon, alone and with AdamW for the parameters that it does not suit."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor
 
@@ -8,21 +8,41 @@ from gradstep.aliases import Group, Rate
 from gradstep.optim.optimizer import Optimizer
 from gradstep.optim.patterns import Pattern
 from gradstep.optim.selection import as_groups
-from gradstep.optimizers.namesakes import AdamW
+from gradstep.optimizers.adam import AdamW
+from gradstep.optimizers.options import (
+    Options,
+    shows_options,
+)
 from gradstep.optimizers.roles import Role
 from gradstep.optimizers.routing import as_list, split_by_role
 from gradstep.ranges import BELOW_ONE
 from gradstep.rules import muon
 
 
+@shows_options
 class Muon(Optimizer):
-    """`torch.optim.Muon`, which also takes convolutions, with a row for each output channel.
+    """Momentum that is orthogonalized in each matrix, as `torch.optim.Muon`.
 
-    It is for hidden layers only, and refuses vectors. For a whole model, use `gs.MuonAdamW`.
+    It is for hidden layers only, and refuses vectors. For a whole model, use `gs.MuonAdamW`. Unlike
+    torch's, it also takes convolutions, with a row for each output channel.
 
     Args:
-        stacked: Takes the last two dimensions as the matrix, as for a stack of experts.
-        cautious: Decays a weight only where the update shrinks it too.
+        momentum: The decay rate of the gradient's running mean.
+        nesterov: Whether to use Nesterov's momentum.
+        ns_coefficients: The three coefficients of the Newton-Schulz polynomial.
+        eps: The least norm that a matrix is divided by before the iteration.
+        ns_steps: The number of Newton-Schulz iterations.
+        adjust_lr_fn: "match_rms_adamw" scales each update to the size of AdamW's. None or
+            "original" scales it by the root of max(1, rows / columns).
+        stacked: Whether the last two dimensions are the matrix, as in a stack of experts.
+        cautious: Whether to decay a weight only where the update shrinks it too.
+
+    Example:
+        >>> import torch, gradstep as gs
+        >>> model = torch.nn.Linear(4, 4, bias=False)
+        >>> opt = gs.Muon(model, lr=0.02)
+        >>> opt.minimize(model(torch.randn(8, 4)).square().mean()).applied
+        True
     """
 
     rule = muon.muon
@@ -42,7 +62,7 @@ class Muon(Optimizer):
         *,
         stacked: bool = False,
         cautious: bool = False,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -63,19 +83,32 @@ class Muon(Optimizer):
         return {"momentum_buffer": 0}
 
 
+@shows_options
 class MuonAdamW(Optimizer):
     """Muon for the hidden matrices and convolutions, and AdamW for the rest, in one step.
 
     The rest are embeddings, the output layer, gains and biases. Muon's update is scaled to AdamW's
     size, so one learning rate and one weight decay serve both. Each group is split in two or three,
     which `print(opt)` shows. A group that names its "rule" is left whole, and takes that rule's
-    defaults, its learning rate included.
+    defaults, its learning rate included. Do not expect a gain in fine-tuning a model that AdamW
+    trained.
 
     Args:
-        momentum, cautious: Muon's.
-        betas, eps: AdamW's.
-        muon, adamw: Patterns, as `gs.select` takes them, for parameters that must get that rule.
-            Where both match, `adamw` holds. Vectors always get AdamW.
+        momentum: Muon's decay rate of the gradient's running mean.
+        betas: AdamW's decay rates of the running means of the gradient and of its square.
+        eps: Added to AdamW's denominator.
+        cautious: Whether Muon decays a weight only where the update shrinks it too.
+        muon: Patterns, as `gs.select` takes them, for matrices that must get Muon.
+        adamw: Patterns for parameters that must get AdamW. Where both match, this one holds.
+
+    Example:
+        >>> import torch, gradstep as gs
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+        >>> opt = gs.MuonAdamW(model, lr=3e-3, clip_norm=1.0, compact=True)
+        >>> opt.minimize(model(torch.randn(8, 4)).square().mean()).applied
+        True
+        >>> [(group["rule"], group["param_names"]) for group in opt.param_groups]
+        [('Muon', ['0.weight']), ('AdamW', ['0.bias', '1.weight', '1.bias'])]
     """
 
     rule = muon.muon
@@ -92,7 +125,7 @@ class MuonAdamW(Optimizer):
         cautious: bool = False,
         muon: Pattern = (),
         adamw: Pattern = (),
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         defaults = dict(
             lr=lr,
