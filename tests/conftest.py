@@ -1,9 +1,12 @@
 import gc
 import os
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
+import stand_in
 import torch
+from stand_in.placement import Placement, float64_only_for_float64_weights
 
 import gradstep as gs
 
@@ -11,6 +14,42 @@ import gradstep as gs
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="run on a stand-in accelerator")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "stand_in: uses the checks of the stand-in accelerator")
+    config.addinivalue_line("markers", "on_host: is about the CPU, so --stand-in leaves it out")
+    if config.option.stand_in:
+        os.environ["TRITON_INTERPRET"] = "1"
+        stand_in.install()
+
+
+def pytest_generate_tests(metafunc):
+    cuda = pytest.param("cuda", marks=pytest.mark.gpu)
+    choices = {"backend": ["numba", "eager", "triton", cuda], "accelerator": [cuda]}
+    if metafunc.config.option.stand_in:
+        choices = {"backend": ["eager", "triton"], "accelerator": [stand_in.NAME]}
+    given = {
+        name.strip()
+        for mark in metafunc.definition.iter_markers("parametrize")
+        for name in (mark.args[0].split(",") if isinstance(mark.args[0], str) else mark.args[0])
+    }
+    for name, values in choices.items():
+        if name in metafunc.fixturenames and name not in given:
+            metafunc.parametrize(name, values, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_unfit(item):
+        if not config.option.stand_in:
+            return item.get_closest_marker("stand_in")
+        return "numba" in item.name or any(map(item.get_closest_marker, ["on_host", "gpu"]))
+
+    items[:] = [item for item in items if not is_unfit(item)]
 
 
 def pytest_collection_finish():
@@ -36,16 +75,31 @@ def _one_thread(request):
     torch.set_num_threads(usual)
 
 
-@pytest.fixture(params=["numba", "eager", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(autouse=True)
+def _on_stand_in(request):
+    """Under --stand-in, tests that take no `accelerator` have their tensors put on it."""
+    with ExitStack() as stack:
+        if request.config.option.stand_in and "accelerator" not in request.fixturenames:
+            stack.enter_context(Placement(stand_in.NAME))
+            spec = getattr(request.node, "callspec", None)
+            if "triton" not in (spec.id if spec else request.node.nodeid):  # CUDA has float64
+                stack.enter_context(float64_only_for_float64_weights())
+        yield
+
+
+@pytest.fixture
+def accelerator(request):
+    """The name of the GPU, or of the stand-in. The test puts its tensors there itself."""
+    return request.param
+
+
+@pytest.fixture
 def backend(request):
-    """A back end's name. For the GPU's, tensors are created on it while the test runs."""
-    if request.param == "triton" and HAS_GPU:
+    """A back end's name. For the GPU's, the tensors that the test makes go to the GPU."""
+    if request.param == "triton" and "TRITON_INTERPRET" not in os.environ:
         pytest.skip("the interpreter is off, since Triton's kernels run on the GPU")
-    if request.param != "cuda":
-        yield request.param
-        return
-    with torch.device("cuda"):
-        yield "triton"
+    with Placement("cuda") if request.param == "cuda" else nullcontext():
+        yield "triton" if request.param == "cuda" else request.param
 
 
 @pytest.fixture(scope="module")

@@ -24,12 +24,12 @@ class Measurement:
         self.limit = limit
         self.norm = self._host_norm = norm
         self._statistics = statistics
-        self._arrived: torch.cuda.Event | None = None
+        self._arrived: torch.Event | None = None
         self.ready = type(norm) is float  # whether reading needs no wait
-        if not self.ready and isinstance(norm, Tensor) and norm.is_cuda:
+        if not self.ready and isinstance(norm, Tensor) and not norm.is_cpu:
             # Reading the device's copy would also wait for whatever is queued after this step.
             self._host_norm = norm.to("cpu", non_blocking=True)
-            self._arrived = torch.cuda.current_stream(norm.device).record_event()
+            self._arrived = torch.accelerator.current_stream(norm.device).record_event()
 
     def read_norm(self) -> float:
         if self._arrived is not None:

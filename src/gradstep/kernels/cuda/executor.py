@@ -1,7 +1,7 @@
 """The CUDA back end. It only queues work: the norm, the clip and the skip stay on the device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ class TritonExecutor(Executor):
     def __init__(self, rows: dict[int, Row], inputs: Inputs, is_stage: bool = False) -> None:
         super().__init__(rows, inputs, is_stage)
         self._device = next(iter(rows.values())).weight.device
+        self._runtime = torch.get_device_module(self._device)
         layout, owners = self._lay_out()
         self._width = layout.shape[1]
         self._layout, self._owners = self._upload(layout), self._upload(owners)
@@ -99,8 +100,8 @@ class TritonExecutor(Executor):
 
     def _keep_alive(self) -> None:
         """Gradients are let go before the kernels run, and may come from another stream's pool."""
-        if self._device.type == "cuda":
-            stream = torch.cuda.current_stream()
+        if self._device.type != "cpu":
+            stream = self._runtime.current_stream()
             gradients = map(self.inputs.gradients.__getitem__, self.rows)
             for tensor in (self._layout, self._owners, *gradients):
                 if tensor is not None:
@@ -109,6 +110,9 @@ class TritonExecutor(Executor):
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         """Triton launches on the current device. Its interpreter is NumPy, which warns of NaNs."""
-        is_cuda = self._device.type == "cuda"
-        with torch.cuda.device(self._device) if is_cuda else np.errstate(all="ignore"):
+        is_cpu = self._device.type == "cpu"
+        with (
+            nullcontext() if is_cpu else self._runtime.device(self._device),
+            np.errstate(all="ignore"),
+        ):
             yield
