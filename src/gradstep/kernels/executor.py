@@ -94,6 +94,11 @@ class Executor(ABC):
         pack = struct.Struct(f"{count}q").pack
         return lambda tensors: pack(*map(Tensor.data_ptr, tensors))
 
+    @staticmethod
+    def snapshot(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+        """A function that may vouch for plain tensors being as they are now. This one never does."""
+        return bool
+
     def program(self, variant: Variant, has_gradient: bool) -> Program:
         key = variant, self.inputs.gradient_dtype(variant.dtype) if has_gradient else None
         if key not in self._programs:

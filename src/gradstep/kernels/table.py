@@ -72,7 +72,10 @@ class Table:
         self._batches = Batches(staged, self.inputs, team) if staged else None
         self._is_atomic = not staged and all(executor.is_atomic for executor in self._executors)
         self._sparse = {i: row for i, row in enumerate(rows) if row.sparse}
-        self._reader = (self._executors[0] if self._executors else Executor).address_reader
+        first = self._executors[0] if self._executors else Executor
+        self._reader = first.address_reader
+        is_plain = len(self._addressable) == len(self._tensors)
+        self._snapshot = first.snapshot if is_plain else Executor.snapshot
         self._gradients = GradientColumn(rows, self.inputs, self._reader)
         self.watch([])
 
@@ -81,13 +84,18 @@ class Table:
         self._addressable += tensors
         self._read_addresses = self._reader(len(self._addressable))
         self._addresses = self._read_addresses(self._addressable)
+        self._is_untouched: Callable[[], bool] = bool
 
     def unchanged(self) -> bool:
         """Whether every tensor still has the dtype, device, size, strides and address it had."""
-        return (
-            self._guard.check(*self._tensors)
-            and self._read_addresses(self._addressable) == self._addresses
-        )
+        if self._is_untouched():
+            return True
+        if not self._guard.check(*self._tensors):
+            return False
+        if self._read_addresses(self._addressable) != self._addresses:
+            return False
+        self._is_untouched = self._snapshot(self._addressable)
+        return True
 
     def set_scalars(
         self, scalars: list[float], decay: float, unscale: float, limit: float = sys.float_info.max

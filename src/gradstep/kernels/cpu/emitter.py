@@ -18,6 +18,7 @@ from gradstep.kernels.trace import BLOCK, COMPARISONS, Program
 _I64 = ir.IntType(64)
 _LATENCIES = {"sqrt": 14, "div": 11, "round": 8, "load": 8}  # in cycles, roughly
 _LONGEST_CHAIN = 50
+_AHEAD = 128  # elements. The CPU's own prefetcher stops at the end of each page.
 
 
 class Emitter:
@@ -137,6 +138,8 @@ class Emitter:
                 elif instruction.op == "load":
                     cell = cgutils.alloca_once_value(builder, vectors.constant(0.0))
                     with if_stored(column):
+                        ahead = builder.add(index, _I64(_AHEAD))
+                        vectors.prefetch(addresses[column], ahead, program.dtypes[column], 1)
                         builder.store(
                             vectors.load(addresses[column], index, program.dtypes[column]), cell
                         )

@@ -16,11 +16,13 @@ from torch import Tensor
 
 from gradstep.compat.internals import DATA_PTR
 from gradstep.kernels.cpu import loops as kernels
+from gradstep.kernels.cpu.snapshot import snapshot
 from gradstep.kernels.element import Variant
 from gradstep.kernels.executor import AddressReader, Executor, Inputs, Launch, Row
 
 CHUNK_SIZE = 16_384  # elements
 CHUNK_OVERHEAD = 256  # what starting a chunk costs, in elements
+
 GRAIN = 49_152  # the least work, in elements, that pays for waking another thread
 
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
@@ -34,6 +36,7 @@ _HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
 
 class NumbaExecutor(Executor):
     is_atomic = True
+    snapshot = staticmethod(snapshot)
 
     def __init__(self, rows: dict[int, Row], inputs: Inputs, is_stage: bool = False) -> None:
         super().__init__(rows, inputs, is_stage)

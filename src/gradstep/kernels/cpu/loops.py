@@ -17,7 +17,7 @@ from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 from gradstep.kernels import element, executor
-from gradstep.kernels.cpu import emitter, simd, vectors
+from gradstep.kernels.cpu import emitter, reduction, simd, vectors
 from gradstep.kernels.cpu.simd import call, pointer, sum_span, update_span
 from gradstep.kernels.executor import MAX_ABS, NORM, SUM_ABS
 from gradstep.kernels.trace import Program
@@ -36,11 +36,9 @@ JOB = np.dtype(
 )
 
 _WORKER = types.void(types.int64, types.int64, types.voidptr)  # what torch_parallel_for calls
-_RESCALE = 2.0**600
 # Read at import, so that an upgrade under a running process cannot file old code under a new key.
-_SOURCES = [
-    *map(inspect.getsource, (sys.modules[__name__], emitter, simd, vectors, element, executor))
-]
+_MODULES = sys.modules[__name__], emitter, reduction, simd, vectors, element, executor
+_SOURCES = list(map(inspect.getsource, _MODULES))
 
 
 def supports(dtype: torch.dtype) -> bool:
@@ -59,13 +57,14 @@ def address_kernel() -> Any:
             words[3 + i] = call(data_ptr, (call(get_item, (tensors, i)),))
 
     signature = types.void(types.int64, types.voidptr)
-    return _compile(read_addresses, signature, _fingerprint("addresses"))
+    return compile_kernel(read_addresses, signature)
 
 
 @cache
 def measure_kernel(dtype: torch.dtype) -> Any:
     name = str(dtype).removeprefix("torch.")
-    is_double = dtype is torch.float64
+    # Beyond `safe` and its inverse, squares could leave the range, so we add them again, rescaled.
+    safe, rescale = (2.0**450, 2.0**600) if dtype is torch.float64 else (2.0**40, 2.0**88)
 
     def measure(begin: int, end: int, context: Any) -> None:
         job = carray(context, 1, JOB)[0]
@@ -76,17 +75,17 @@ def measure_kernel(dtype: torch.dtype) -> Any:
             if not begin <= chunk.position < end:
                 continue
             gradient = gradients[chunk.row]
-            stop = chunk.stop if gradient else chunk.start
-            factor = 1.0
-            squares, chunk.sum_abs, chunk.max_abs = sum_span(
-                name, gradient, chunk.start, stop, factor
-            )
-            if is_double and not 1e-150 < chunk.max_abs < 1e150:
-                factor = 1 / _RESCALE if chunk.max_abs > 1 else _RESCALE
-                squares = sum_span(name, gradient, chunk.start, stop, factor)[0]
+            stop, factor = chunk.stop if gradient else chunk.start, 1.0
+            goes_on = i + 1 < job.chunk_count and chunks[i + 1].row == chunk.row
+            ahead = stop - chunk.start if goes_on else 0
+            squares, total, largest = sum_span(name, gradient, chunk.start, stop, ahead, 1.0)
+            if largest != 0 and not 1 / safe < largest < safe:
+                factor = 1 / rescale if largest > 1 else rescale
+                squares, total, _ = sum_span(name, gradient, chunk.start, stop, 0, factor)
             chunk.norm = math.sqrt(squares) / factor
+            chunk.sum_abs, chunk.max_abs = total / factor, largest
 
-    return _compile(measure, _WORKER, _fingerprint(name))
+    return compile_kernel(measure, _WORKER, name)
 
 
 @cache
@@ -112,7 +111,7 @@ def total_kernel() -> Any:
                     statistics[row, MAX_ABS] = chunk.max_abs
         return norm
 
-    return _compile(total, types.float64(types.voidptr), _fingerprint("total"))
+    return compile_kernel(total, types.float64(types.voidptr))
 
 
 @cache
@@ -133,7 +132,7 @@ def update_kernel(program: Program, wants_gradient: bool) -> Any:
                 addresses = gradients[chunk.row], chunk.addresses, chunk.scalars, chunk.counters
                 update_span(key, addresses, (norm, unscale), chunk.start, chunk.stop)
 
-    return _compile(update, _WORKER, key)
+    return compile_kernel(update, _WORKER, key)
 
 
 @cache
@@ -155,13 +154,13 @@ def sparse_update_kernel(program: Program) -> Any:
             addresses = shifted, chunk.addresses, chunk.scalars, chunk.counters
             update_span(key, addresses, (norm, unscale), start, start + width)
 
-    return _compile(update, _WORKER, key)
+    return compile_kernel(update, _WORKER, key)
 
 
-def _compile(function: Callable[..., Any], signature: Any, fingerprint: str) -> Any:
+def compile_kernel(function: Callable[..., Any], signature: Any, key: str = "") -> Any:
     # Numba names cache files after the function. With one file for each kernel, an edited rule
     # never meets stale code, and processes that fill the cache at once write the same bytes.
-    function.__qualname__ = f"{function.__name__}_{fingerprint}"
+    function.__qualname__ = f"{function.__name__}_{_fingerprint(key)}"
     return cached(cfunc, function, signature)
 
 

@@ -9,11 +9,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gradstep.kernels.cpu.emitter import Emitter
-from gradstep.kernels.cpu.vectors import LANES, Vectors, spans
+from gradstep.kernels.cpu.reduction import sum_magnitudes
 from gradstep.kernels.element import GRADIENT
 from gradstep.kernels.trace import Program
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_I64 = ir.IntType(64)
 
 # Numba passes only literals to an intrinsic, so a program travels as its key here.
 programs: dict[str, Program] = {}
@@ -41,36 +41,16 @@ def call(typing_context: Any, function: Any, arguments: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def sum_span(
-    typing_context: Any, dtype_name: Any, address: Any, start: Any, stop: Any, factor: Any
+    typing_context: Any, dtype_name: Any, address: Any, start: Any, stop: Any, ahead: Any, factor: Any
 ) -> Any:
-    """The sum of squares, sum and maximum of `abs(factor * x)` over a span, in float64."""
+    """The sum of squares, sum and maximum of `abs(factor * x)` over a span."""
     dtype = getattr(torch, dtype_name.literal_value)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        _, address, start, stop, factor = arguments
-        one = Vectors(builder, 1, torch.float64)
-        factor = builder.bitcast(factor, one.type)
-
-        combines = builder.fadd, builder.fadd, one.larger
-        totals = [one.constant(0.0)] * 3
-        for lanes, first, last in spans(builder, start, stop, LANES):
-            vectors = Vectors(builder, lanes, torch.float64)
-            cells = [cgutils.alloca_once_value(builder, vectors.constant(0.0)) for _ in totals]
-            with cgutils.for_range_slice(builder, first, last, _I64(lanes)) as (index, _):
-                x = vectors.call("fabs", vectors.load(address, index, dtype))
-                if dtype is torch.float64:  # no narrower dtype's square can leave the range
-                    x = builder.fmul(x, vectors.spread(factor))
-                terms = builder.fmul(x, x), x, x
-                for cell, combine, term in zip(cells, combines, terms, strict=True):
-                    builder.store(combine(term, builder.load(cell)), cell)
-            totals = [
-                combine(vectors.fold(builder.load(cell), combine), total)
-                for cell, combine, total in zip(cells, combines, totals, strict=True)
-            ]
-        results = [builder.extract_element(total, _I32(0)) for total in totals]
+        results = sum_magnitudes(builder, dtype, *arguments[1:])
         return context.make_tuple(builder, signature.return_type, results)
 
-    arguments = dtype_name, types.int64, types.int64, types.int64, types.float64
+    arguments = dtype_name, *[types.int64] * 4, types.float64
     return types.UniTuple(types.float64, 3)(*arguments), emit
 
 

@@ -101,6 +101,15 @@ class Vectors:
         pointer = self._pointer(address, index, dtype)
         return self.widen(self.builder.load(pointer, align=dtype.itemsize), dtype)
 
+    def prefetch(self, address: ir.Value, index: ir.Value, dtype: torch.dtype, level: int) -> None:
+        """Asks for a vector to be brought into that cache. Beyond the tensor it does no harm."""
+        builder, byte = self.builder, _I8.as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [byte, _I32, _I32, _I32])
+        hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        first = builder.bitcast(self._pointer(address, index, dtype), byte)
+        for line in range(0, self.lanes * dtype.itemsize if self.lanes > 1 else 0, 64):
+            builder.call(hint, [builder.gep(first, [_I64(line)]), *map(_I32, (0, 4 - level, 1))])
+
     def store(self, x: ir.Value, address: ir.Value, index: ir.Value, dtype: torch.dtype) -> None:
         pointer = self._pointer(address, index, dtype)
         self.builder.store(self.narrow(x, dtype), pointer, align=dtype.itemsize)
