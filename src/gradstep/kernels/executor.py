@@ -96,7 +96,7 @@ class Executor(ABC):
 
     @staticmethod
     def snapshot(tensors: Sequence[Tensor]) -> Callable[[], bool]:
-        """A function that may vouch for plain tensors being as they are now. This one never does."""
+        """A function that may vouch that plain tensors are as they are now. Ours never does."""
         return bool
 
     def program(self, variant: Variant, has_gradient: bool) -> Program:

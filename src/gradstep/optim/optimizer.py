@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gradstep.aliases import Group, Loss, Losses, Schedule, Weight
 from gradstep.compat import optimizer_hooks
 from gradstep.compat.compile import untraced
+from gradstep.integrations.prepare_hook import PrepareHook
 from gradstep.integrations.tensorboard import TensorBoard
 from gradstep.kernels import backends
 from gradstep.keywords import suggests_keywords
@@ -76,6 +77,7 @@ class Optimizer(torch.optim.Optimizer):
     ranges: ClassVar[Mapping[str, Range]] = {}
     # `(w, state, group)` gives the weights to evaluate with, for a rule that has its own.
     evaluation_weights: ClassVar[Any] = None
+    _is_accelerate_prepared = PrepareHook()
 
     def __init__(
         self,
@@ -458,6 +460,12 @@ class Optimizer(torch.optim.Optimizer):
         """The number of applied steps."""
         self._synchronize()
         return self._engine.progress.updates
+
+    @property
+    def has_average(self) -> bool:
+        """Whether `averaged` works: there is an `average`, or a schedule-free rule."""
+        self._hyper.follow(self.param_groups)
+        return self._average.is_on
 
     @property
     def compact(self) -> bool:

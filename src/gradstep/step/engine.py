@@ -67,22 +67,23 @@ class Engine:
         """Pass 2: average, clip, rule, master and cast. A skipped step writes nothing."""
         counts = self.progress.updates, self.progress.skips
         if gradients is None or measurement is None:
-            self.report = Report(counts)
+            self.report = Report(counts, rates=hyper.learning_rates)
             return
         layout, present, unscale = self._measured
         del self._measured
         gradients.consume()  # now, so that an interrupt cannot make it apply twice
         rows = self.parameters.names, layout.sizes, present
-        report = Report(counts, gradients.loss_scale or 1.0, measurement, unscale, rows)
-        pending = _Pending(self.learning_rates, gradients.loss_scale is not None, hyper.decay)
+        scale, rates = gradients.loss_scale, hyper.learning_rates
+        report = Report(counts, scale or 1.0, measurement, unscale, rows, rates)
+        pending = _Pending(self.learning_rates, scale is not None, hyper.decay)
         # Kernels write behind autograd's back, so graphs and casts of the old weights must go.
         increment_versions(compress(self.parameters.tensors, present))
         torch.clear_autocast_cache()
         # The step counts from the moment that it begins to write.
-        begun = {"report": report, "pending": pending, "learning_rates": hyper.learning_rates}
+        begun = {"report": report, "pending": pending, "learning_rates": rates}
         layout.table.update(measurement.norm, partial(vars(self).update, begun))
         if self.observer is not None:
-            self.observer(report, hyper.learning_rates, gradients)
+            self.observer(report, rates, gradients)
         if measurement.ready:
             self.synchronize()
         elif hyper.averaged:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gradstep.keywords import suggests_keywords
 from gradstep.ranges import POSITIVE, Range, check_count
 
 _START = 2.0**16
@@ -10,6 +11,7 @@ _START = 2.0**16
 _FLOOR, _CEILING = 2.0**-14, 2.0**48
 
 
+@suggests_keywords
 @dataclass(frozen=True)
 class DynamicScale:
     """A loss scale that finds its own level. The defaults are those of torch's `GradScaler`.

@@ -41,7 +41,13 @@ def call(typing_context: Any, function: Any, arguments: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def sum_span(
-    typing_context: Any, dtype_name: Any, address: Any, start: Any, stop: Any, ahead: Any, factor: Any
+    typing_context: Any,
+    dtype_name: Any,
+    address: Any,
+    start: Any,
+    stop: Any,
+    ahead: Any,
+    factor: Any,
 ) -> Any:
     """The sum of squares, sum and maximum of `abs(factor * x)` over a span."""
     dtype = getattr(torch, dtype_name.literal_value)

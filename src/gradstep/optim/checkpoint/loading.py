@@ -28,6 +28,12 @@ from gradstep.step.state import Entries, Entry
 @torch.no_grad()
 def load(parts: Parts, saved: Any) -> None:
     saved_state, saved_groups = check_outline(saved)
+    if "live_weights" in saved:
+        raise ValueError(
+            "this checkpoint's model is the average, and the weights to go on from are in "
+            "state['live_weights']. Resume with the GradstepTrainer or GradstepCallback that saved "
+            "it, or pop that entry and pass it to model.load_state_dict(..., strict=False)."
+        )
     is_ours = not from_torch.is_torchs(saved_state, saved_groups)
     own = users_own(saved_state, saved_groups, is_ours)
     run = read_run(saved_groups) if is_ours else None
