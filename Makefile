@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 RESULTS := runs/benchmarks
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu lint docs bench
 
 demo: .venv/demo-ready
 	.venv/bin/gradstep train acgan
@@ -19,6 +19,11 @@ lint: .venv/dev-ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
+
+# Any warning fails it, such as a dead link or a docstring that does not parse.
+docs: .venv/docs-ready
+	rm -rf site
+	.venv/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs . site
 
 # Writes every table of docs/benchmarks.md, and its chart. It takes over two hours, and 16 GB.
 # Its data are Debian's packages dataset-fashion-mnist and bible-kjv.
@@ -36,6 +41,10 @@ bench: .venv/bench-ready
 .venv/dev-ready: .venv/demo-ready requirements-dev.txt
 	.venv/bin/pip install --quiet $(TORCH) --requirement requirements-dev.txt
 	.venv/bin/pip install --quiet --no-deps timm==1.1.0
+	touch $@
+
+.venv/docs-ready: .venv/demo-ready docs/requirements.txt
+	.venv/bin/pip install --quiet $(TORCH) --requirement docs/requirements.txt
 	touch $@
 
 .venv/bench-ready: .venv/dev-ready

@@ -20,6 +20,7 @@ from unittest import mock
 
 import pytest
 import ranks
+import torch
 import torch.distributed as dist
 
 import gradstep as gs
@@ -52,25 +53,32 @@ def pages_with(mark):
 
 
 def run(page, mark=None):
-    """Returns the names of the optimizers that the page leaves behind without an update."""
-    names = {"__name__": "__main__"}
+    """Returns a copy of the namespace after each block."""
+    names, after_each = {"__name__": "__main__"}, []
     with warnings.catch_warnings():
         warnings.filterwarnings("error", category=UserWarning, module="__main__")
+        warnings.filterwarnings("ignore", "Full backward hook is firing")  # Opacus's hooks
         for example in examples(page):
             if example.mark == mark:
                 exec(compile(example.code, ROOT / page, "exec"), names)
+                after_each.append(dict(names))
+    return after_each
+
+
+def untrained(page, mark=None):
+    """The names of the optimizers that a page leaves behind without an update."""
+    names = run(page, mark)[-1]
     return [name for name, x in names.items() if isinstance(x, gs.Optimizer) and not x.updates]
 
 
-def run_as_under_torchrun(page, folder):
+def as_under_torchrun(function, page, folder):
     """Our ranks have joined a group on loopback already, and keep it for the next page."""
     os.chdir(folder)
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size)
-    with mock.patch.multiple(
-        dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
-    ):
-        return run(page, "two ranks")
+    joining = dict.fromkeys(("init_process_group", "destroy_process_group"), mock.DEFAULT)
+    with mock.patch.multiple(dist, **joining):
+        return function(page, "two ranks")
 
 
 @pytest.fixture
@@ -91,12 +99,28 @@ def two_ranks():
 
 @pytest.mark.parametrize("page", pages_with(None))
 def test_examples_run_and_train(page, scratch):
-    assert run(page) == []
+    assert untrained(page) == []
 
 
 @pytest.mark.parametrize("page", pages_with("two ranks"))
 def test_examples_run_and_train_on_two_ranks(page, two_ranks, tmp_path):
-    assert two_ranks.run(run_as_under_torchrun, page, tmp_path) == [[], []]
+    assert two_ranks.run(as_under_torchrun, untrained, page, tmp_path) == [[], []]
+
+
+def test_the_ported_nanogpt_loop_ends_with_the_same_weights(scratch):
+    _, before, after, *_ = run("docs/porting.md")
+    assert after["opt"].updates == after["max_iters"]
+    weights = [names["model"].state_dict() for names in (before, after)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-3)  # they move by up to 0.05, in fp16
+
+
+def both_emas(page, mark):
+    return [dict(names["ema"].state_dict()) for names in run(page, mark)[1:]]
+
+
+def test_the_ported_ddp_loop_ends_with_the_same_ema(two_ranks, tmp_path):
+    for before, after in two_ranks.run(as_under_torchrun, both_emas, "docs/porting.md", tmp_path):
+        torch.testing.assert_close(before, after, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -106,10 +130,20 @@ def test_only_other_libraries_code_is_left_out(page):
         assert mark != "not run" or not re.search(r"\b(gs\.|gradstep)", code)
 
 
+def public_names():
+    modules = gs, gs.ops, gs.privacy, gs.schedules
+    return {name: getattr(module, name) for module in modules for name in module.__all__}
+
+
+def test_the_api_reference_lists_every_class_and_function():
+    listed = re.findall(r"^- `gradstep[\w.]*\.(\w+)`$", prose(ROOT / "docs/api.md"), re.MULTILINE)
+    wanted = {n for n, x in public_names().items() if inspect.isclass(x) or inspect.isfunction(x)}
+    assert wanted - set(listed) == set()
+
+
 def public_docstrings():
     """By name, those that hold an example. The methods of a public class count."""
-    modules = gs, gs.ops, gs.privacy, gs.schedules
-    found = {name: getattr(module, name) for module in modules for name in module.__all__}
+    found = public_names()
     for name, kind in list(found.items()):
         if inspect.isclass(kind):
             found |= {f"{name}.{key}": x for key, x in vars(kind).items() if key[0] != "_"}

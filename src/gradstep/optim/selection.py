@@ -37,7 +37,7 @@ def select(module: nn.Module, *patterns: Pattern, exclude: Pattern = ()) -> Sele
     or a list of these. A name matches whole components of a dotted name, and may hold globs: "gen"
     takes `gen.fc.weight` but not `generic.weight`. One that starts with a child of the model is
     read from the root. Any other is looked for at every depth, so "bias" finds `gen.fc.bias`. If
-    that finds some at the root and more further in, write "^bias" for those or "**.bias" for all.
+    that finds some at the root and more further in, write `^bias` for those or `**.bias` for all.
 
     Example:
         >>> import torch, gradstep as gs
