@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from neighbour_models import (
@@ -91,3 +93,41 @@ def test_minimize_is_absent_from_the_wrapper_and_right_on_the_optimizer():
     train(run.model, run.optimizer.optimizer, range(3), by_minimize)
     train(plain, torch.optim.AdamW(plain.parameters(), lr=0.05), range(3))
     assert_close(weights(run.model), weights(plain))
+
+
+@pytest.mark.parametrize("has_scaler", [False, True])
+def test_a_skipped_step_is_told_and_holds_the_scheduler(has_scaler):
+    accelerator, model = accelerate.Accelerator(cpu=True), make_model()
+    accelerator.scaler = torch.amp.GradScaler("cpu") if has_scaler else None
+    optimizer = gs.AdamW(model, lr=0.08)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+    seen = []
+    for factor in 1, torch.nan, 1:
+        accelerator.backward(loss_of(model, 0) * factor)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        seen.append((accelerator.optimizer_step_was_skipped, optimizer.param_groups[0]["lr"]))
+    assert seen == [(False, 0.04), (True, 0.04), (False, 0.02)]
+
+
+def test_options_that_are_set_on_the_wrapper_reach_the_optimizer():
+    options = dict(clip_norm=0.01, average=0.5, skip_spikes=6)
+    late, early = Run(lambda m: gs.SGD(m, lr=0.5)), Run(lambda m: gs.SGD(m, lr=0.5, **options))
+    for name, value in options.items():
+        setattr(late.optimizer, name, value)
+    runs = [run.train(range(4)) for run in (late, early)]
+    assert_same_run(*(snapshot(run.model, run.optimizer) for run in runs))
+    assert late.optimizer.clip_norm == 0.01 and late.optimizer.report.updates == 2
+    with pytest.raises(AttributeError, match="compact"):
+        late.optimizer.compact = True
+    with late.optimizer.averaged():
+        assert_close(weights(late.model), weights(early.optimizer.averaged_model(early.model)))
+    assert copy.deepcopy(late.optimizer).clip_norm == 0.01
+
+
+def test_the_wrappers_of_other_optimizers_stay_as_they_are():
+    Run(gs.AdamW)
+    wrapper = Run(lambda m: torch.optim.AdamW(m.parameters())).optimizer
+    assert type(wrapper) is accelerate.optimizer.AcceleratedOptimizer

@@ -8,6 +8,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
+from gradstep.privacy import accounting
+
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "finetune.py")
 WORDS = ["one", "two", "three", "vier", "fünf"]
 
@@ -39,6 +41,18 @@ def test_bf16_follows_fp32_where_torch_falls_behind(run, tmp_path):
     assert abs(ours[-1] - full[-1]) < 0.05 * gain
     assert theirs[-1] - full[-1] > 0.3 * gain
     assert (tmp_path / "out" / "model.safetensors").exists()
+
+
+def test_an_adapter_learns_privately_within_its_budget(run, tmp_path, monkeypatch):
+    # The search for the noise takes seconds, and has its own tests. This noise fits.
+    monkeypatch.setattr(accounting, "noise_for_budget", lambda *_: 3.0)
+    text = " ".join(WORDS * 1100).encode()
+    options = "--epsilon", 2, "--lr", 0.02, "--steps", 4, "--out", tmp_path / "out"
+    spent, _, losses = run(text, *options).splitlines()
+    assert spent.startswith(f"epsilon {accounting.epsilon_for_noise(3.0, 1e-5, 4, 32 / 69):.2f} ")
+    first, *_, last = map(float, losses.split()[2:])
+    assert last < 0.9 * first
+    assert (tmp_path / "out" / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.parametrize(

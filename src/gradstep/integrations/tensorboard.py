@@ -13,6 +13,7 @@ from gradstep.compat import dtensor
 from gradstep.compat.internals import NormBase
 from gradstep.extras import require
 from gradstep.kernels.element import upcast
+from gradstep.keywords import suggests_keywords
 from gradstep.ranges import check_count
 from gradstep.step.gradients import Gradients
 from gradstep.step.parameters import Parameters
@@ -27,11 +28,25 @@ _NORMALISATION = (
 )
 
 
+@suggests_keywords
 class TensorBoard:
     """Summaries of every `every`-th applied update, in a folder or through a `SummaryWriter`.
 
-    Tags start with `name`. Optimizers that share this object are numbered from the second on.
-    The parameters of normalisation layers are left out unless `normalisation` is set.
+    A summary holds the gradient's norm, the learning rate, the loss scale and the number of skips,
+    and for each tensor the mean and a histogram of its gradient's magnitude.
+
+    Args:
+        folder_or_writer: A folder, which needs the `tensorboard` extra, or a `SummaryWriter`.
+        every: The number of updates from one summary to the next.
+        name: The start of each tag. Optimizers that share this object are numbered from the
+            second on.
+        normalisation: Also describes the parameters of normalisation layers.
+
+    Example:
+        >>> import torch
+        >>> import gradstep as gs
+        >>> model = torch.nn.Linear(4, 1)
+        >>> opt = gs.AdamW(model, summaries=gs.TensorBoard("runs/example", every=100))
     """
 
     def __init__(
@@ -73,6 +88,10 @@ class TensorBoard:
 
     def is_due(self, updates: int) -> bool:
         return updates % self.every == 0
+
+    def __repr__(self) -> str:
+        target = self.writer if self._folder is None else self._folder
+        return f"TensorBoard({target!r}, every={self.every})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorBoard":
         """An open file cannot be copied, so a copied optimizer writes here, under a new prefix."""

@@ -82,22 +82,29 @@ class Budget:
         self.delta = accounting.DELTA.check("delta", delta)
         self._known_to_fit = deque[Counter[Release]](maxlen=16)
 
-    def check(self, releases: Counter[Release]) -> None:
+    def fits(self, releases: Counter[Release]) -> bool:
         """Accounting takes longer than a step, so each look at the ledger clears many steps."""
         releases = accounting.coarsened(releases)
         if any(releases <= known for known in self._known_to_fit):
-            return
+            return True
         for headroom in 8, 2, 1.25, 1.06, 1.015, 1.004, 1:
             ahead = Counter({kind: math.floor(n * headroom) for kind, n in releases.items()})
-            if (epsilon := accounting.epsilon(ahead, self.delta)) <= self.epsilon:
-                return self._known_to_fit.append(ahead)
+            if self.plan(ahead):
+                return True
+        return False
+
+    def check(self, releases: Counter[Release]) -> None:
+        if self.fits(releases):
+            return
+        epsilon = accounting.epsilon(releases, self.delta)
         raise RuntimeError(
             f"this step would take epsilon to {epsilon:.6g}, past the privacy budget of "
             f"{self.epsilon:g} at delta {self.delta:g}. It was not taken, and training must stop. "
             "Epsilon includes loaded checkpoints, and earlier private training of these parameters."
         )
 
-    def plan(self, releases: Counter[Release]) -> None:
+    def plan(self, releases: Counter[Release]) -> bool:
         """Clears a whole run at once, if it fits."""
-        if accounting.epsilon(releases, self.delta) <= self.epsilon:
+        if fits := accounting.epsilon(releases, self.delta) <= self.epsilon:
             self._known_to_fit.append(releases)
+        return fits

@@ -19,6 +19,7 @@ class Loader:
     ) -> None:
         self._sampler, self._fetcher = sampler, fetcher
         self.dataset, self.batch_size, self.num_workers = fetcher.dataset, batch_size, num_workers
+        self._saved_draws = 0
 
     def __len__(self) -> int:
         return math.ceil(self._sampler.mechanism.examples / self._sampler.mechanism.lot_size)
@@ -28,11 +29,23 @@ class Loader:
         samples = self._prefetching() if self.num_workers else self._drawing(len(self))
         return self._sampler.open_in_turn(samples)
 
+    def state_dict(self) -> dict[str, int]:
+        """The place in the run is saved with the optimizer. This only shows if that was lost."""
+        return {"draws": self._sampler.mechanism.ledger.draws}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._saved_draws = state["draws"]
+
     def _drawing(self, count: int) -> Iterator[Sample]:
         for _ in range(count):
             yield self._draw(self._sampler.mechanism.ledger.lots + 1)
 
     def _draw(self, number: int) -> Sample:
+        if self._sampler.mechanism.ledger.draws < self._saved_draws:
+            raise RuntimeError(
+                "this loader was resumed, but its gs.Privacy has forgotten what that run spent. "
+                "Load the optimizer's state too, and give both the same gs.Privacy."
+            )
         return self._sampler.draw(self._fetcher, self.batch_size, number)
 
     def _prefetching(self) -> Iterator[Sample]:

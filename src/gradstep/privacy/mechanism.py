@@ -52,6 +52,7 @@ class Mechanism:
             )
         self.ledger = Ledger()
         self.awaits_tensors = False  # whether the noise has yet to grow with their number
+        self._tensors = 1  # how many were trainable, when an optimizer last told us
         self._changed: dict[str, float] = {}
         # With a seed, a resumed run has the same name, and so the same ledger as an unbroken one.
         label = f"gradstep run {self.seed} {self.examples} {self.lot_size} {clip} {noise}"
@@ -63,6 +64,7 @@ class Mechanism:
         setattr(self, name, value)
 
     def meet_tensors(self, count: int) -> None:
+        self._tensors = count or self._tensors
         if self.awaits_tensors and count:
             self.noise, self.awaits_tensors = self.noise * math.sqrt(count), False
 
@@ -87,6 +89,20 @@ class Mechanism:
         `earlier` counts the noise multipliers of the lot's releases so far. Returns the new count.
         """
         self.meet_tensors(tensors)
+        now, runs = self._after_release(earlier, tensors)
+        if self.budget is not None:
+            self.budget.check(total(runs))
+        self.ledger.runs, self.ledger.draws = runs, self.ledger.draws + 1
+        return now
+
+    def is_spent(self) -> bool:
+        """Whether the budget would refuse a release on a new lot."""
+        _, runs = self._after_release(Counter(), self._tensors)
+        return self.budget is not None and not self.budget.fits(total(runs))
+
+    def _after_release(
+        self, earlier: Counter[float], tensors: int
+    ) -> tuple[Counter[float], dict[str, Run]]:
         noise = self.noise if self.is_secret else 0.0
         now = earlier + Counter({noise: tensors if self.per_tensor else 1})
         name = f"{self.name:012x}" if noise else "unprotected"
@@ -95,11 +111,7 @@ class Mechanism:
             releases += ledger.runs[name].releases
         if earlier:
             releases -= Counter({self._as_one(earlier): 1})
-        runs = ledger.runs | {name: Run(ledger.draws + 1, releases)}
-        if self.budget is not None:
-            self.budget.check(total(runs))
-        ledger.runs, ledger.draws = runs, ledger.draws + 1
-        return now
+        return now, ledger.runs | {name: Run(ledger.draws + 1, releases)}
 
     def add_noise(self, sums: Sequence[Tensor]) -> None:
         """For the release that was charged last."""

@@ -8,6 +8,7 @@ from typing import Any, Self
 from torch.utils.data import IterableDataset
 
 from gradstep.extras import require
+from gradstep.keywords import suggests_keywords
 from gradstep.privacy import accounting
 from gradstep.privacy.accounting import Release
 from gradstep.privacy.ledger import Budget
@@ -22,6 +23,7 @@ from gradstep.step.source import Place
 from gradstep.step.strategy import Capability
 
 
+@suggests_keywords
 class Privacy:
     """Makes an optimizer's gradient (sum of clipped example gradients + noise) / lot_size.
 
@@ -35,6 +37,17 @@ class Privacy:
         seed: Makes a run repeat. It is as secret as the data, and serves one run only. A seed
             below 2**64 is for tests, and protects nothing.
         budget: An (epsilon, delta) that no step may pass.
+
+    Example:
+        >>> import torch
+        >>> import gradstep as gs
+        >>> model, dataset = torch.nn.Linear(4, 1), torch.randn(64, 4)
+        >>> privacy = gs.Privacy(examples=64, lot_size=16, clip=1.0, noise=4.0)
+        >>> opt = gs.SGD(model, lr=0.1, privacy=privacy)
+        >>> for lot in privacy.loader(dataset):
+        ...     report = opt.minimize(lambda x: model(x).square().sum(1), lot=lot)
+        >>> privacy.epsilon(delta=1e-5) < 1
+        True
     """
 
     cannot = {
@@ -59,6 +72,7 @@ class Privacy:
         self._planned_steps: int | None = None
 
     @classmethod
+    @suggests_keywords
     def for_budget(
         cls,
         epsilon: float,
@@ -89,7 +103,19 @@ class Privacy:
     per_tensor = property(lambda self: self._mechanism.per_tensor)
 
     @property
+    def budget(self) -> tuple[float, float] | None:
+        """The (epsilon, delta) that no step may pass, if there is one."""
+        budget = self._mechanism.budget
+        return None if budget is None else (budget.epsilon, budget.delta)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether a step on one more lot would pass the budget, and so raise."""
+        return self._mechanism.is_spent()
+
+    @property
     def clip(self) -> float:
+        """The bound on the norm of one example's gradient. It can be set between steps."""
         return self._mechanism.clip
 
     @clip.setter
@@ -98,12 +124,14 @@ class Privacy:
 
     @property
     def noise(self) -> float:
+        """The noise multiplier. It can be set between steps."""
         return self._mechanism.noise
 
     @noise.setter
     def noise(self, value: float) -> None:
         self._mechanism.change("noise", value)
 
+    @suggests_keywords
     def lots(
         self,
         dataset: Any,
@@ -132,6 +160,7 @@ class Privacy:
 
         return sampler.open_in_turn(samples())
 
+    @suggests_keywords
     def loader(
         self,
         dataset: Any,
