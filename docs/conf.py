@@ -13,7 +13,8 @@ project, release = "gradstep", gs.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_copybutton"]
 
 root_doc = "README"
-include_patterns = ["README.md", "CHANGELOG.md", "docs", "docs/*.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md"]
+exclude_patterns = [".*", "runs", "site"]  # or every file in them is visited
 myst_heading_anchors = 3
 smartquotes = False  # options such as "auto" and --data are to be copied
 
