@@ -22,18 +22,15 @@ import gradstep as gs
 CLIP, DECAY = 1.0, 0.999
 # Width, layers, and examples on each rank.
 MODELS = {"42M": (2048, 10, 8), "600 tensors": (64, 300, 8)}
-MODES = {
-    "gradstep": {},
-    "sharded": {"shard": True},
-    "shared memory": {"shared_memory": True},
-    "both": {"shard": True, "shared_memory": True},
-}
+MODES = {"default": {}, "sharded": {"shard": True}, "Gloo only": {"shared_memory": False}}
 PASSES = {"real": Stack, "stand-in": Fed}  # a stand-in only writes the gradients
 OTHER_MODELS = {"10M, batch 64": (777, 17, 64), "1.5M": (200, 37, 16), "20k": (70, 4, 32)}
 
 
 def ours(model: nn.Module, x: torch.Tensor, **mode: bool) -> tuple[Callable, gs.Optimizer]:
-    opt = gs.AdamW(model, clip_norm=CLIP, average=DECAY, replicas=gs.AllReduce(**mode))
+    # In a group of its own, Gloo carries the small messages too, as it does between machines.
+    group = dist.new_group() if "shared_memory" in mode else None
+    opt = gs.AdamW(model, clip_norm=CLIP, average=DECAY, replicas=gs.AllReduce(group, **mode))
     return lambda: opt.minimize(model(x)), opt
 
 
@@ -73,7 +70,7 @@ def compare(models: dict, seconds: float) -> None:
         assert not any(opt.report.skips for opt in optimizers.values())
         if dist.get_rank() == 0:
             cells = [f"{duration(time)} ({min(ddp, zero) / time:.2f}x)" for time in own]
-            share = state_bytes(optimizers["sharded"]) / state_bytes(optimizers["gradstep"])
+            share = state_bytes(optimizers["sharded"]) / state_bytes(optimizers["default"])
             print_row(name, passes, duration(ddp), duration(zero), *cells, f"{share:.1%}")
 
 
@@ -84,6 +81,6 @@ def state_bytes(opt: gs.Optimizer) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--other", action="store_true", help="shapes that nothing was tuned on")
-    parser.add_argument("--seconds", type=float, default=10, help="for each model")
+    parser.add_argument("--seconds", type=float, default=6, help="for each model")
     arguments = parser.parse_args()
     launch(compare, OTHER_MODELS if arguments.other else MODELS, arguments.seconds)

@@ -12,20 +12,24 @@ import torch.distributed as dist
 from torch import nn
 
 import gradstep as gs
+from gradstep.distributed import ranks
 from gradstep.distributed.all_reduce import buckets, heap
+from gradstep.distributed.channel import Channel
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "trajectories.json").read_text())
 TWO_REPLICA_RUNS = [run for run in RECORDED["cases"] if run["ranks"] == 2]
 
-_MODES = [], ["shard"], ["shared_memory"], ["shard", "shared_memory"]
-every_mode = pytest.mark.parametrize(
-    "mode", [dict.fromkeys(m, True) for m in _MODES], ids=lambda mode: " ".join(mode) or "plain"
-)
+GLOO = {"shared_memory": False}  # the route of GPUs, and of several machines
+_MODES = {"shared": {}, "shared shard": {"shard": True}, "gloo": GLOO}
+_MODES["gloo shard"] = GLOO | {"shard": True}
+every_mode = pytest.mark.parametrize("mode", _MODES.values(), ids=list(_MODES))
+both_routes = pytest.mark.parametrize("route", [{}, GLOO], ids=["shared", "gloo"])
 
 
 def run_seeded(test, arguments):
     """With small buckets, so that the tests' small models have several, and overlap."""
     torch.manual_seed(0)
+    ranks._channels.clear()  # or an earlier test's would carry this one's small messages
     with (
         mock.patch.object(buckets, "BUCKET_SIZE", 16),
         mock.patch.object(heap, "SMALL", 10),
@@ -60,7 +64,12 @@ def collectives():
 
         return mock.patch.object(dist, name, call)
 
-    with spy("all_reduce", 0), spy("broadcast", 0), spy("all_to_all_single", 1):
+    def send(self, message, *file, original=Channel.send):
+        sizes.append(len(message) // 8)
+        original(self, message, *file)
+
+    small = mock.patch.object(Channel, "send", send)
+    with spy("all_reduce", 0), spy("broadcast", 0), spy("all_to_all_single", 1), small:
         yield sizes
 
 

@@ -2,15 +2,18 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from replica_support import (
+    GLOO,
     TWO_REPLICA_RUNS,
     Recorded,
     assert_ranks_agree,
+    both_routes,
     collectives,
     every_mode,
     gan,
@@ -96,7 +99,7 @@ def test_players_match_one_process_and_only_the_stepping_one_travels(size, mode)
 
 def test_gradients_travel_once_a_step_and_minimize_sends_them_early(size):
     model = mlp()
-    opt = gs.SGD(model, replicas=gs.AllReduce())
+    opt = gs.SGD(model, replicas=gs.AllReduce(**GLOO))
     x, before_the_end = torch.randn(3, 4), []
     with collectives() as sizes:
         opt.backward(loss_of(model, x))
@@ -126,10 +129,11 @@ def test_batch_norm_twice_and_a_penalty_that_leaves_a_bias_unused(size, mode):
     assert_ranks_agree(*model.state_dict().values())
 
 
-def test_running_statistics_become_the_weighted_mean(size):
+@both_routes
+def test_running_statistics_become_the_weighted_mean(size, route):
     model = nn.Sequential(nn.BatchNorm1d(4, momentum=1), nn.BatchNorm1d(4).eval())
     held = model[1].running_mean.normal_().clone()
-    opt = gs.SGD(model, replicas=gs.AllReduce())
+    opt = gs.SGD(model, replicas=gs.AllReduce(**route))
     mine, joined = my_rows(torch.randn(12, 4), (2, 7, 3))
     opt.minimize(loss_of(model, mine), weight=len(mine))
     torch.testing.assert_close(model[0].running_mean, joined.mean(0))
@@ -239,6 +243,35 @@ def test_one_rank_may_move_its_weights(size, mode):
         if dist.get_rank() == 1:
             model[0].weight.data = model[0].weight.data.clone()
     assert_same_weights(model, twin)
+
+
+@every_mode
+@pytest.mark.parametrize("way", ["minimize", "step"])
+def test_one_half_precision_gradient_travels_as_it_is_and_loses_nothing(size, mode, way):
+    rank, gradients = dist.get_rank(), torch.randn(size, 400).bfloat16()
+    shares = torch.tensor([1.0, 7, 3][:size])
+    w = nn.Parameter(torch.zeros(400).bfloat16())
+    opt = gs.SGD([w], lr=0, momentum=1e-30, replicas=gs.AllReduce(**mode))
+
+    def mean_gradient(micro_batches):
+        for _ in range(micro_batches - (way == "minimize")):
+            opt.backward((w * gradients[rank]).sum(), float(shares[rank]))
+        if way == "minimize":
+            opt.minimize((w * gradients[rank]).sum(), float(shares[rank]))
+        else:
+            opt.step()
+        return opt.state_dict()["state"][0]["momentum_buffer"].clone()
+
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap:
+        narrow = mean_gradient(1)
+    if mode == GLOO | {"shard": True} or (mode == GLOO and size == 2):
+        assert torch.bfloat16 in [call.args[1].dtype for call in swap.call_args_list]
+    torch.testing.assert_close(narrow, shares @ gradients.float() / shares.sum())
+    # Several gradients add up to one in float32, after which the buckets stay wide.
+    more = shares.index_put([torch.tensor(0)], torch.tensor(3.0))
+    expected = more @ gradients.float() / more.sum()
+    torch.testing.assert_close(mean_gradient(3 if rank == 0 else 1), expected)
+    assert torch.equal(mean_gradient(1), narrow)
 
 
 def test_the_scale_of_an_earlier_micro_batch_counts(size):
@@ -371,7 +404,9 @@ def test_squares_are_weighted_unscaled_and_clipped(size, mode, magnitude):
     torch.testing.assert_close(opt.state_dict()["state"][0]["exp_avg_sq"], expected.float())
 
 
-def test_all_mean_and_all_sum(size):
+@both_routes
+def test_all_mean_and_all_sum(size, route):
+    gs.SGD(mlp(), replicas=gs.AllReduce(**route))
     rank, ranks = dist.get_rank(), torch.arange(size).float()
     given = {"loss": torch.tensor([rank, 1.0]), "count": rank + 1, "hits": torch.tensor(rank == 0)}
     with collectives() as sizes:

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from replica_support import assert_ranks_agree, collectives, every_mode
+from replica_support import assert_ranks_agree, both_routes, collectives, every_mode
 from support import assert_identical, loss_of, mlp
 from torch import nn
 
@@ -100,8 +100,9 @@ def calls(model, opt, replicas):
     }
 
 
-def test_any_two_calls_that_meet_raise_and_training_goes_on(size):
-    opt = started(model := mlp(), replicas=(replicas := gs.AllReduce(shard=True)))
+@both_routes
+def test_any_two_calls_that_meet_raise_and_training_goes_on(size, route):
+    opt = started(model := mlp(), replicas=(replicas := gs.AllReduce(shard=True, **route)))
     every = calls(model, opt, replicas).values()
     for alone in every:
         for usual in every:

@@ -3,18 +3,16 @@
 import copy
 import os
 import signal
-from unittest import mock
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from replica_support import assert_ranks_agree, every_mode, gan
+from replica_support import GLOO, assert_ranks_agree, every_mode, gan
 from support import assert_identical, loss_of, mlp, snapshot
 from torch import nn
 
 import gradstep as gs
-from gradstep.distributed.all_reduce import shared_memory
 
 X = torch.ones(3, 4)
 
@@ -109,34 +107,22 @@ def test_a_save_cannot_hold_one_ranks_gradients_for_all(size):
         opt.state_dict()
 
 
-def test_shared_memory_that_one_rank_cannot_have_is_refused_and_leaves_no_file(size, tmp_path):
-    model, folder = mlp(), tmp_path / "missing" if is_odd_one() else tmp_path
-    opt = gs.SGD(model, replicas=gs.AllReduce(shared_memory=True))
-    with (
-        mock.patch.object(shared_memory, "_FOLDER", folder),
-        pytest.raises(RuntimeError, match="all ranks on one machine"),
-    ):
-        opt.minimize(loss_of(model, X))
-    dist.barrier()
-    assert not any(tmp_path.iterdir())
-
-
-def train_until_killed(shard):
+def train_until_killed(mode):
     model = mlp()
-    opt = gs.Adam(model, replicas=gs.AllReduce(shard=shard))
+    opt = gs.Adam(model, replicas=gs.AllReduce(**mode))
     opt.minimize(loss_of(model, X))
     loss = loss_of(model, X)
     if is_odd_one():
         loss.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match=None if mode else "rank 1 has ended"):
         opt.minimize(loss)
     return opt.updates
 
 
-@pytest.mark.parametrize(("count", "shard"), [(2, False), (3, True)])
-def test_when_a_rank_is_killed_the_others_raise(count, shard):
+@pytest.mark.parametrize(("count", "mode"), [(2, {}), (2, GLOO), (3, {"shard": True})])
+def test_when_a_rank_is_killed_the_others_raise(count, mode):
     with ranks.Group(count, limit=60) as group:
-        assert group.run(train_until_killed, shard, may_die=[1]) == [1, None, 1][:count]
+        assert group.run(train_until_killed, mode, may_die=[1]) == [1, None, 1][:count]
 
 
 def test_with_no_process_group():

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from replica_support import assert_ranks_agree, every_mode, with_twin
+from replica_support import assert_ranks_agree, both_routes, every_mode, with_twin
 from support import assert_identical, assert_same_weights, loss_of, snapshot, through_disk
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -86,9 +86,9 @@ class Failing(gs.Optimizer):
         return w - lr * failing(g, on=on)
 
 
-@pytest.mark.parametrize("shared_memory", [False, True])
-def test_a_function_that_fails_on_one_rank_raises_on_all_and_moves_none(size, shared_memory):
-    weights, replicas = matrices(), gs.AllReduce(shared_memory=shared_memory)
+@both_routes
+def test_a_function_that_fails_on_one_rank_raises_on_all_and_moves_none(size, route):
+    weights, replicas = matrices(), gs.AllReduce(**route)
     opt = Failing(weights, dict(lr=0.1, on=1), replicas=replicas)
     before = snapshot(weights, opt)
     is_odd = dist.get_rank() == 1

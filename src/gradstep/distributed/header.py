@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from gradstep.distributed.ranks import Ranks, SharedError, as_message
+from gradstep.distributed.ranks import Ranks, SharedError
 
 ROOM = 12  # for numbers that travel with a header, which spares a few statistics a message
 TOLD = "The other ranks raise too, in this call or in their next one."
@@ -25,6 +25,7 @@ class Header(NamedTuple):
     examples: float = 0
     loss_scale: float = 0
     needs_buckets: float = False
+    is_narrow: float = False  # whether half-precision weights have one gradient each, as narrow
     was_written: float = False  # whether the program has written to the weights
     values: Sequence[float] = ()
 
@@ -70,7 +71,7 @@ def tell(ranks: Ranks, error: BaseException) -> None:
     if isinstance(error, Exception) and not was_told:
         error.add_note(TOLD)
         with suppress(RuntimeError):  # a broken group must not hide the first error
-            ranks.post(as_message(Header(0, failed=True).numbers()))
+            ranks.post(Header(0, failed=True).numbers())
 
 
 @contextmanager

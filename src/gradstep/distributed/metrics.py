@@ -42,7 +42,8 @@ def _reduce(x: Any, weight: float, group: dist.ProcessGroup | None, is_sum: bool
         weight = NOT_NEGATIVE.check("weight", weight)
         tensors = {key: _as_tensor(key, x[key]) for key in sorted(x, key=str)}
         # Not on the values' device: one rank may pass a GPU's loss, and an idle one a plain zero.
-        pieces = [t.to("cpu", torch.float64).reshape(-1) for t in tensors.values()]
+        # And MPS has no float64.
+        pieces = [t.cpu().double().reshape(-1) for t in tensors.values()]
         flat = torch.cat([as_message([]), *pieces])
         flat = flat * weight if weight else flat.zero_()
     sizes = [tensor.numel() for tensor in tensors.values()]
@@ -64,6 +65,7 @@ def _sum_over(ranks: Ranks, header: Header, flat: Tensor) -> tuple[Tensor, float
         flat = torch.stack([as_message(each.values[: len(flat)]) for each in headers]).sum(0)
     else:
         dist.all_reduce(flat := ranks.sendable(flat), group=ranks.group)
+        flat = flat.cpu()
     return flat, sum(each.examples for each in headers)
 
 
@@ -80,4 +82,4 @@ def _like(given: Tensor | float, flat: Tensor, is_sum: bool) -> Tensor | float:
         return int(flat) if is_sum and isinstance(given, int) else float(flat)
     whole_numbers = torch.int64 if is_sum else torch.get_default_dtype()
     dtype = working_dtype(given.dtype) if given.is_floating_point() else whole_numbers
-    return flat.view(given.shape).to(given.device, dtype)
+    return flat.view(given.shape).to(dtype).to(given.device)

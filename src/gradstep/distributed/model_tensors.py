@@ -39,6 +39,11 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return torch.empty_like(tensor, device="meta").stride()
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Where to compute in float64, which some accelerators lack, such as MPS."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
 def first_difference(ours: Sequence[str], theirs: Sequence[str]) -> tuple[str, str] | None:
     pairs = zip_longest(ours, theirs, fillvalue="nothing more")
     return next(((a, b) for a, b in pairs if a != b), None)

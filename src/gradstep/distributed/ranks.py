@@ -5,15 +5,24 @@ import re
 import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
+
+from gradstep.compat.process_group import timeout_of
+from gradstep.distributed.channel import LARGEST, Channel, connect
+from gradstep.distributed.model_tensors import bits
 
 _PATIENCE = 2.0  # seconds that a rank which has failed waits for the others to hear of it
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")  # in the repr of a function, which a setting may be
+# All calls on a group use its one channel, so that ranks in different calls still meet.
+_channels = WeakKeyDictionary[dist.ProcessGroup, Channel]()
 
 
 class SharedError(RuntimeError):
@@ -42,33 +51,55 @@ class Ranks:
         if self.rank < 0:
             raise ValueError("this process is not a member of the group that it was given")
         self.gpu = torch.device("cuda")  # where messages go if the group takes no CPU tensors
-        self._takes_cpu = "cpu" in dist.get_backend_config(group)
+        self._kinds = {part.split(":")[0] for part in dist.get_backend_config(group).split(",")}
+
+    @property
+    def channel(self) -> Channel | None:
+        """What carries small messages in the place of the group, once the ranks have connected."""
+        group = self.group or dist.group.WORLD
+        return None if group is None else _channels.get(group)
+
+    def connect(self) -> None:
+        """All ranks call this. It does nothing unless they are on one machine."""
+        if self.channel is None and "cpu" in self._kinds:
+            group: Any = self.group or dist.group.WORLD
+            if channel := connect(self.rank, self.gather_numbers, timeout_of(group)):
+                _channels[group] = channel
+
+    def carrier(self, device: torch.device) -> torch.device:
+        """Where a message from `device` goes. NCCL takes no CPU tensor, and Gloo none on MPS."""
+        if device.type in self._kinds:
+            return device
+        return torch.device("cpu") if "cpu" in self._kinds else self.gpu
 
     def sendable(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.gpu) if tensor.is_cpu and not self._takes_cpu else tensor
-
-    def start_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Returns a function that waits for every rank's `tensor`, and gives them stacked."""
-        work, gathered = self._send_to_all(tensor)
-
-        def wait() -> Tensor:
-            work.wait()
-            return gathered.to(tensor.device)
-
-        return wait
+        return tensor.to(self.carrier(tensor.device))
 
     def gather(self, tensor: Tensor) -> Tensor:
-        return self.start_gather(tensor)()
+        """Every rank's `tensor`, stacked."""
+        if tensor.is_cpu and tensor.nbytes <= LARGEST and self.channel:
+            return torch.from_numpy(self.gather_array(bits(tensor).numpy())).view(tensor.dtype)
+        work, gathered = self._send_to_all(tensor)
+        work.wait()
+        return gathered.to(tensor.device)
 
-    def post(self, tensor: Tensor) -> None:
+    def gather_array(self, array: NDArray[Any]) -> NDArray[Any]:
+        if array.nbytes <= LARGEST and (channel := self.channel):
+            gathered = np.frombuffer(channel.gather(array.tobytes()), array.dtype)
+            return gathered.reshape(self.size, *array.shape)
+        return self.gather(torch.from_numpy(array)).numpy()
+
+    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
+        return self.gather_array(np.array(numbers, np.float64)).tolist()  # type: ignore[no-any-return]
+
+    def post(self, numbers: Sequence[float]) -> None:
         """Takes part in a gather that the others may come to late, or never."""
-        arguments = self._send_to_all(tensor)[0], self.group or dist.group.WORLD
+        if channel := self.channel:
+            return channel.send(np.array(numbers, np.float64).tobytes())
+        arguments = self._send_to_all(as_message(numbers))[0], self.group or dist.group.WORLD
         holder = threading.Thread(target=_hold, args=arguments, daemon=True)
         holder.start()
         holder.join(_PATIENCE)
-
-    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        return self.gather(as_message(numbers)).tolist()
 
     def meet(self) -> None:
         self.gather_numbers([0])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradstep.distributed.model_tensors import float64_device
 from gradstep.step.gradients import Gradients
 
 
@@ -25,10 +26,11 @@ def spreads_of(total: Gradients, replicas: Sequence[Gradients]) -> list[Tensor |
     spreads: list[Tensor | None] = [None] * len(total.tensors)
     for i, whole in enumerate(total.tensors):
         if whole is not None:
-            squares = torch.zeros_like(whole := whole.to_dense(), dtype=torch.float64)
+            whole = whole.to(device := float64_device(whole.device)).to_dense()
+            squares = torch.zeros_like(whole, dtype=torch.float64)
             for replica in replicas:
                 if (own := replica.tensors[i]) is not None and replica.examples:
                     factor = (replica.unit / total.unit) ** 2 / replica.examples
-                    squares.add_(own.to(squares).to_dense().square(), alpha=factor)
+                    squares.add_(own.to(device).double().to_dense().square(), alpha=factor)
             spreads[i] = spread_of(whole, squares, total.examples)
     return spreads

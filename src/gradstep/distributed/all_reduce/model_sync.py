@@ -40,12 +40,13 @@ def average_statistics(ranks: Ranks, guard: StatisticsGuard, weights: Sequence[f
     """Gives every rank the weighted mean of the selected layers' running statistics."""
     if not (buffers := guard.buffers()) or not (total := sum(weights)):
         return
-    everyone = ranks.gather(torch.cat([b.reshape(-1).to(buffers[0].device) for b in buffers]))
+    flat = torch.cat([b.reshape(-1).to(buffers[0].device) for b in buffers])
+    everyone = ranks.gather(flat.to(model_tensors.float64_device(flat.device)))
     # As a sum of differences, the mean leaves what is already equal as it is, bit for bit.
     mean = (first := everyone[0].double()).clone()
     for row, weight in zip(everyone[1:], weights[1:], strict=True):
         mean.add_(row - first, alpha=weight / total)
-    parts = mean.split([buffer.numel() for buffer in buffers])
+    parts = mean.to(flat.dtype).to(flat.device).split([buffer.numel() for buffer in buffers])
     guard.overwrite([part.view_as(buffer) for part, buffer in zip(parts, buffers, strict=True)])
 
 

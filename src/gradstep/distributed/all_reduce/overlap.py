@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradstep.distributed.all_reduce import buckets, heap
 from gradstep.distributed.all_reduce.protocol import Exchange
+from gradstep.distributed.all_reduce.streams import Streams
 from gradstep.step.gradients import Gradients
 
 
@@ -39,21 +40,25 @@ class Overlapped:
             {row for row in bucket.rows if parameters[row].requires_grad}
             for bucket in (in_order if self._frees else in_order[:-1])
         ]
+        self._streams = Streams(self._reducer.devices)
         self._lock = threading.Lock()  # each device has a thread
 
     def run(self, backward: Callable[[], list[Tensor | None]]) -> None:
         with ExitStack() as hooks:
-            for missing in self._missing:
+            for bucket, missing in enumerate(self._missing):
                 for row in missing:
                     register = self._reducer.parameters[row].register_post_accumulate_grad_hook
-                    hooks.enter_context(register(partial(self._arrive, missing, row)))
+                    hooks.enter_context(register(partial(self._arrive, bucket, row)))
             for row, gradient in enumerate(backward()):
                 if gradient is not None:
                     self._arrived[row] = gradient
+        while self._exchange.sent < len(self._reducer.buckets):
+            self._send_next()
         self._exchange.send_rest(self._terms)
 
-    def _arrive(self, missing: set[int], row: int, parameter: Tensor) -> None:
+    def _arrive(self, bucket: int, row: int, parameter: Tensor) -> None:
         exchange, gradient, parameter.grad = self._exchange, parameter.grad, None
+        missing = self._missing[bucket]
         with self._lock:
             if row not in missing:
                 raise RuntimeError(
@@ -61,10 +66,16 @@ class Overlapped:
                     "uses too, so its gradient was sent too early. Call opt.backward and opt.step "
                     "in the place of opt.minimize."
                 )
-            if self._frees and gradient is not None and gradient.is_cpu and not gradient.is_sparse:
-                gradient = self._reducer.heap.tidy(gradient, row)
+            if gradient is not None:
+                self._streams.note(gradient, bucket)
+                if self._frees and gradient.is_cpu and not gradient.is_sparse:
+                    gradient = self._reducer.heap.tidy(gradient, row)
             self._arrived[row] = gradient
             missing.discard(row)
             while exchange.sent < len(self._missing) and not self._missing[exchange.sent]:
-                for sent in exchange.send_next(self._terms):
-                    self._arrived[sent] = None
+                self._send_next()
+
+    def _send_next(self) -> None:
+        with self._streams.packing(self._exchange.sent):
+            for row in self._exchange.send_next(self._terms):
+                self._arrived[row] = None

@@ -9,12 +9,14 @@ backward pass. A fault on one rank travels in the header or the trailer, so that
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from gradstep.distributed.all_reduce.reducer import Reducer
 from gradstep.distributed.all_reduce.sparse import SparseTerms
 from gradstep.distributed.header import Header, check_rows
-from gradstep.distributed.ranks import Ranks, as_message
+from gradstep.distributed.ranks import Ranks
+from gradstep.kernels.element import upcast
 from gradstep.step.gradients import Gradients
 
 
@@ -27,8 +29,10 @@ class Exchange:
         self.headers, self._ranks, self.reducer = headers, ranks, reducer
         # Where all ranks have one weight and scale, as is usual, nothing has to be multiplied.
         self._unit = max(header.unit for header in headers)
+        self._factors = [x.unit / self._unit if x.has_gradients else 1 for x in headers]
+        self._examples = sum(header.examples for header in headers)
         self.sent, self.is_over, self.weights_differ = 0, False, False
-        self._is_dense = [False] * len(reducer.parameters)
+        self._is_dense = bytearray(len(reducer.parameters))
         self._sparse = SparseTerms(ranks, reducer.parameters, names)
         self._unbucketed: list[Gradients] | None = None  # the terms, for the rows in no bucket
 
@@ -39,16 +43,13 @@ class Exchange:
         heads = rows[:, :3].tolist()
         check_rows([{"failed": failed, "settings": theirs} for failed, theirs, _ in heads])
         self.weights_differ = any(theirs != weights for _, _, theirs in heads)
-        examples = sum(header.examples for header in self.headers)
         codes, sparse = rows[:, 3:], {}
-        is_dense = codes.amax(0).tolist()
-        if max(is_dense) > 1:
-            sizes = (codes // 2).long()
-            for row in sizes.any(0).nonzero().flatten().tolist():
+        if (sizes := codes >> 1).any():
+            for row in np.flatnonzero(sizes.any(0)).tolist():
                 sparse[row] = self._sparse.total(row, sizes[:, row].tolist())
-            is_dense = (codes % 2).amax(0).tolist()
+        is_dense = (codes & 1).max(0).tolist()
         self.reducer.sum_unbucketed(is_dense, self._unbucketed or [], self._unit)
-        total = self.reducer.total(is_dense, sparse, self._unit, examples)
+        total = self.reducer.total(is_dense, sparse, self._unit, self._examples)
         total.loss_scale = max(header.loss_scale for header in self.headers) or None
         return total
 
@@ -66,7 +67,7 @@ class Exchange:
     def send_next(self, terms: Sequence[Gradients]) -> list[int]:
         """Returns the rows of the bucket."""
         rows = self.reducer.buckets[self.sent].rows
-        self.reducer.send(self.sent, self._without_sparse(terms, rows), self._unit)
+        self.reducer.send(self.sent, self._without_sparse(terms, rows), self._unit, self._factors)
         self.sent += 1
         return rows
 
@@ -77,20 +78,24 @@ class Exchange:
             for row in rows:
                 if (tensor := term.tensors[row]) is None:
                     continue
-                if not tensor.is_sparse or self.reducer.reads_spread[row]:
+                if not tensor.is_sparse:
                     self._is_dense[row] = True
                     continue
-                self._sparse.add(row, tensor, term.unit / self._unit)
                 if result[position] is term:
                     result[position] = replace(term, tensors=list(term.tensors))
-                result[position].tensors[row] = None
+                if self.reducer.reads_spread[row]:
+                    self._is_dense[row], dense = True, upcast(tensor).to_dense()
+                else:
+                    self._sparse.add(row, tensor, term.unit / self._unit)
+                    dense = None
+                result[position].tensors[row] = dense
         return result
 
-    def _trailers(self, head: list[int]) -> Tensor:
+    def _trailers(self, head: list[int]) -> NDArray[np.int64]:
         self.is_over = True
-        codes: list[int] = list(self._is_dense)
+        codes = np.frombuffer(self._is_dense, np.uint8).astype(np.int64)
         for row, size in self._sparse.sizes().items():
             codes[row] += 2 * size
-        trailers = self._ranks.start_gather(as_message(head + codes))
-        self.reducer.wait()
-        return trailers()
+        trailers = self._ranks.gather_array(np.concatenate([head, codes]))
+        self.reducer.wait(self._factors, self._examples)
+        return trailers

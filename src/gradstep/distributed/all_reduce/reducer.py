@@ -14,14 +14,15 @@ from gradstep.distributed.all_reduce.shared_memory import SharedBucket
 from gradstep.distributed.all_reduce.sparse import gather_stored
 from gradstep.distributed.ranks import Ranks
 from gradstep.distributed.spread import spread_of
-from gradstep.kernels.element import working_dtype
+from gradstep.kernels.element import HALF, working_dtype
 from gradstep.step.gradients import Gradients
 
 
 class Reducer:
     """Carries the gradients of the parameters that are `travelling`, and their new weights back.
 
-    The `tables`, which are expected to get sparse gradients, are in no bucket.
+    The `tables`, which are expected to get sparse gradients, are in no bucket. If each rank has
+    one gradient that `is_narrow`, it travels in half precision where that saves bytes.
     """
 
     @torch.inference_mode(False)  # the buffers outlive an evaluation
@@ -33,6 +34,7 @@ class Reducer:
         specs: Mapping[Tensor, ShardSpec] | None,
         reads_spread: Sequence[bool],
         tables: Collection[int],
+        is_narrow: bool,
         shared_memory: bool,
     ) -> None:
         self.parameters, self.reads_spread = parameters, reads_spread
@@ -49,19 +51,28 @@ class Reducer:
         last_first = reversed([(i, p) for i, p in carried if i not in self.unbucketed])
         for run in runs(last_first, sharded=specs is not None):
             like, dtype = {i: parameters[i] for i in run}, parameters[run[0]].dtype
-            self.buckets.append(bucket := kind(like, working_dtype(dtype), ranks, specs))
+            # Among more ranks the sums would travel too, and on a GPU the room would double.
+            is_pair = ranks.size == 2 and parameters[run[0]].is_cpu
+            pays = shared_memory or specs is not None or is_pair
+            widens = is_narrow and dtype in HALF and pays and not with_squares
+            bucket = kind(like, dtype if widens else working_dtype(dtype), ranks, specs, widens)
+            self.buckets.append(bucket)
             if with_squares:  # float32 could not hold the square of every finite gradient
                 self._squares.append(kind(like, torch.float64, ranks, specs))
             if specs is not None:
-                is_wide = dtype is bucket.flat.dtype
-                self._weights.append(bucket if is_wide else kind(like, dtype, ranks, specs))
+                is_alike = dtype is bucket.flat.dtype
+                self._weights.append(bucket if is_alike else kind(like, dtype, ranks, specs))
+        self.is_narrow = any(x.flat.dtype in HALF for x in self.buckets)
+        self.devices = {p.device for p in parameters}
         self.heap = Heap()
         self._under_way = deque[Bucket]()
         self._sums = self._own_views(self.buckets)
         self._spreads = self._own_views(self._squares) if with_squares else None
 
     @torch.no_grad()
-    def send(self, number: int, terms: Sequence[Gradients], unit: float) -> None:
+    def send(
+        self, number: int, terms: Sequence[Gradients], unit: float, factors: Sequence[float]
+    ) -> None:
         """Starts to sum one bucket over the ranks, in multiples of `unit`."""
         bucket = self.buckets[number]
         packed = bucket.pack([(term.tensors, term.unit / unit) for term in terms])
@@ -72,14 +83,16 @@ class Reducer:
         # Until a bucket is finished, the gradient that it was sent from cannot be freed.
         self._under_way.append(bucket)
         while self._under_way and self._under_way[0].has_arrived():
-            self._under_way.popleft().finish_sum()
+            self._under_way.popleft().finish_sum(factors)
 
     @torch.no_grad()
-    def wait(self) -> None:
+    def wait(self, factors: Sequence[float], examples: float) -> None:
+        """Comes after the trailers, by which all ranks have packed their buckets."""
         self._under_way.clear()
-        self._meet()
         for bucket in self.buckets + self._squares:
-            bucket.finish_sum()
+            bucket.finish_sum(factors)
+        for bucket, squares in zip(self.buckets, self._squares, strict=False):
+            spread_of(bucket.summed_here, squares.summed_here, examples)
         if self._specs is None:  # each rank has summed its stretch for all
             self._meet()
 
@@ -99,8 +112,6 @@ class Reducer:
     def total(
         self, is_dense: Sequence[float], sparse: Mapping[int, Tensor], unit: float, examples: float
     ) -> Gradients:
-        for bucket, squares in zip(self.buckets, self._squares, strict=False):
-            spread_of(bucket.own, squares.own, examples)
         tensors = [x if here else None for x, here in zip(self._sums, is_dense, strict=True)]
         self._stored = {
             row: None if is_dense[row] else sparse[row].indices()
@@ -110,8 +121,8 @@ class Reducer:
         for row, own in sparse.items():
             if self._specs is not None:
                 own = self._specs[self.parameters[row]].piece(own, self._ranks.rank)
-            dense = tensors[row]
-            tensors[row] = own if dense is None else dense.add_(own.to(dense.device))
+            dense = tensors[row]  # which other ranks may be reading
+            tensors[row] = own if dense is None else dense.add(own.to(dense.device))
         return Gradients(self.parameters, tensors, unit, examples, spreads=self._spreads)
 
     @torch.no_grad()
@@ -141,7 +152,7 @@ class Reducer:
         """By index. A tensor that another rank owns is an empty one here."""
         views: list[Tensor | None] = [None] * len(self.parameters)
         for bucket in buckets:
-            own = bucket.own_views()
+            own = bucket.totals()
             for index in bucket.rows:
-                views[index] = own[index] if index in own else bucket.flat.new_empty(0)
+                views[index] = own[index] if index in own else bucket.total.new_empty(0)
         return views

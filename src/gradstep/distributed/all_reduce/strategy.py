@@ -18,13 +18,17 @@ from gradstep.distributed.all_reduce.overlap import Overlapped, is_worth_overlap
 from gradstep.distributed.all_reduce.partition import Partition
 from gradstep.distributed.all_reduce.protocol import Exchange
 from gradstep.distributed.all_reduce.reducer import Reducer
+from gradstep.distributed.all_reduce.shared_memory import NoSharedMemory
 from gradstep.distributed.all_reduce.team import RankTeam
 from gradstep.distributed.header import TOLD, Header, agree, tell, telling
 from gradstep.distributed.ranks import Ranks, as_message, digest, join_torchrun
 from gradstep.kernels import checks
+from gradstep.kernels.element import HALF
 from gradstep.kernels.gradient_column import check_gradients
+from gradstep.keywords import suggests_keywords
 from gradstep.step import packing
 from gradstep.step.accumulator import PER_REPLICA, Accumulator
+from gradstep.step.backward import requires_grad
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
 from gradstep.step.hyperparameters import GroupSpec, Hyperparameters
@@ -37,6 +41,7 @@ Batch = TypeVar("Batch")
 _TABLES = nn.Embedding, nn.EmbeddingBag
 
 
+@suggests_keywords
 class AllReduce:
     """Averages gradients over the ranks of a process group, weighted by their examples.
 
@@ -47,8 +52,9 @@ class AllReduce:
         group: The default is all ranks. If no group is initialised, torchrun's is joined.
         shard: Splits the rule's state, the masters and the average over the ranks. `averaged`
             and `state_dict` must then be called on every rank.
-        shared_memory: For CPU ranks on one Linux machine. They read each other's gradients in
-            place, which is much faster than Gloo's sockets.
+        shared_memory: By default, CPU ranks on one Linux machine read each other's gradients in
+            place, and all others send them through the process group. True raises an error where
+            memory cannot be shared, and False always uses the process group.
     """
 
     def __init__(
@@ -56,12 +62,12 @@ class AllReduce:
         group: dist.ProcessGroup | None = None,
         shard: bool = False,
         *,
-        shared_memory: bool = False,
+        shared_memory: bool | None = None,
     ) -> None:
         if not has_process_group():
             join_torchrun()
         self._ranks, self.shard = Ranks(group), bool(shard)
-        self.shared_memory = bool(shared_memory)
+        self.shared_memory = None if shared_memory is None else bool(shared_memory)
         self.rank, self.size = self._ranks.rank, self._ranks.size
         self._versions: dict[int, int] = {}  # of the weights by id, when the ranks last agreed
 
@@ -76,6 +82,9 @@ class AllReduce:
     def strategy(self) -> Strategy:
         """Called by an optimizer, for its place among the ranks."""
         return _Rank(self, self._ranks, self._versions)
+
+    def __repr__(self) -> str:
+        return f"AllReduce(shard={self.shard}, shared_memory={self.shared_memory})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("gs.AllReduce cannot be copied or pickled: use the optimizer's state_dict")
@@ -112,16 +121,19 @@ class _Rank(Strategy):
         with telling(ranks):
             tensors = model_tensors.model_tensors(parameters)
         agree(ranks, Header(digest("setup")))
+        memory = self.replicas.shared_memory
         names = "+".join(dict.fromkeys(rule.name for rule in rules))
-        memory = "shared" if self.replicas.shared_memory else "private"
         kind = f"{names} on {len(parameters.tensors)} tensors with shard={self.replicas.shard}"
         lines = [model_tensors.describe(*item) for item in tensors.items()]
-        model_sync.check_same(ranks, [*lines, f"{kind} and {memory} memory"])
+        model_sync.check_same(ranks, [*lines, f"{kind} and shared_memory={memory}"])
         model_sync.start_from_first(ranks, list(tensors))
         parameters.statistics.remember()
-        own = [secrets.randbits(48), *map(_is_frozen, tensors)]
+        may_share = memory is not False and any(p.is_cpu for p in parameters.tensors)
+        own = [secrets.randbits(48), may_share, *map(_is_frozen, tensors)]
         (token, *_), *_ = rows = ranks.gather_numbers(own)
-        _, *everywhere = map(all, zip(*rows, strict=True))
+        _, may_share, *everywhere = map(all, zip(*rows, strict=True))
+        if may_share:
+            ranks.connect()
         self._frozen = dict(compress(tensors.items(), everywhere))
         self.place, self._must_compare = Place(ranks.rank, ranks.size, int(token)), True
         self._team.compare_machines(parameters.tensors)
@@ -142,7 +154,9 @@ class _Rank(Strategy):
         terms = [new] if earlier is None else [earlier, new]
         unit, examples = max(term.unit for term in terms), sum(term.examples for term in terms)
         loss_scale = new.loss_scale or terms[0].loss_scale
-        exchange = self._open(Gradients([], terms[0].tensors, unit, examples, loss_scale))
+        self._follow_parameters()
+        is_narrow = earlier is None and all(p.grad_dtype is p.dtype for p in self._halves.values())
+        exchange = self._open(Gradients([], [], unit, examples, loss_scale), is_narrow)
         assert exchange is not None
         Overlapped(exchange, terms).run(backward)
 
@@ -152,8 +166,10 @@ class _Rank(Strategy):
             self._follow_groups(hyper.groups)
         if gradients is not None and gradients.borrowed:
             check_gradients(gradients.tensors, parameters.tensors, parameters.names)
-        if (exchange := self._exchange or self._open(gradients)) is None:
-            return None
+        if (exchange := self._exchange) is None:
+            self._follow_parameters()
+            if (exchange := self._open(gradients, self._is_narrow(gradients))) is None:
+                return None
         groups = [(group.rule.keywords, group.flags, group.state) for group in hyper.groups]
         settings = digest((hyper.scalars, groups, hyper.averaged, hyper.skip_spikes))
         progress, was_written = self.engine.progress, any(x.was_written for x in exchange.headers)
@@ -192,11 +208,17 @@ class _Rank(Strategy):
             self.sync()
         tell(self._ranks, error)
 
-    def _open(self, gradients: Gradients | None) -> Exchange | None:
+    def _is_narrow(self, gradients: Gradients | None) -> bool:
+        """Whether the gradients of half-precision weights have their weights' dtypes."""
+        if gradients is None or gradients.withheld is not None:
+            return gradients is None
+        pairs = ((gradients.tensors[row], p) for row, p in self._halves.items())
+        return all(x is None or x.dtype is p.dtype for x, p in pairs)
+
+    def _open(self, gradients: Gradients | None, is_narrow: bool) -> Exchange | None:
         """Swaps headers. Returns None if no rank has a gradient."""
-        self._follow_parameters()
         parameters, own = self.engine.parameters.tensors, gradients or Gradients([], [], 0, 0)
-        travelling = [p.requires_grad for p in parameters]  # so none that is frozen by now moves
+        travelling = list(map(requires_grad, parameters))  # so none that is frozen by now moves
         header = self._header("step")._replace(
             privacy=digest(own.terms),
             travelling=digest(bytes(travelling)),
@@ -205,6 +227,7 @@ class _Rank(Strategy):
             examples=own.examples,
             loss_scale=own.loss_scale or 0,
             needs_buckets=self._reducer is None,
+            is_narrow=is_narrow,
             was_written=self._must_compare or self._checksums.was_written(),
         )
         headers = agree(self._ranks, header)
@@ -213,17 +236,30 @@ class _Rank(Strategy):
         if any(each.travelling != header.travelling for each in headers):
             travelling = self._ranks.gather(as_message(travelling)).any(0).tolist()
         # All ranks build them together, since they may have to map each other's.
-        if any(each.needs_buckets for each in headers) or self._travelling != travelling:
-            self._reducer, self._travelling = None, travelling
-        if self._reducer is None:
-            specs = self._partition.specs if self.replicas.shard else None
-            ranks, is_shared = self._ranks, self.replicas.shared_memory
-            spreads = [ranks.size > 1 and self._group(p).rule.reads_spread for p in parameters]
-            self._reducer = Reducer(
-                parameters, travelling, ranks, specs, spreads, self._tables, is_shared
-            )
+        is_narrow = all(each.is_narrow for each in headers)
+        if (
+            self._reducer is None
+            or any(each.needs_buckets for each in headers)
+            or self._travelling != travelling
+            or (self._reducer.is_narrow and not is_narrow)
+        ):
+            self._reducer, self._travelling = None, travelling  # which frees the old buckets first
+            self._reducer = self._new_reducer(is_narrow)
         self._exchange = Exchange(self._ranks, headers, self._reducer, self.engine.parameters.names)
         return self._exchange
+
+    def _new_reducer(self, is_narrow: bool) -> Reducer:
+        ranks, parameters = self._ranks, self.engine.parameters.tensors
+        specs = self._partition.specs if self.replicas.shard else None
+        spreads = [ranks.size > 1 and self._group(p).rule.reads_spread for p in parameters]
+        arguments = parameters, self._travelling, ranks, specs, spreads, self._tables, is_narrow
+        if self.replicas.shared_memory is not False:
+            try:
+                return Reducer(*arguments, shared_memory=True)
+            except NoSharedMemory:
+                if self.replicas.shared_memory:
+                    raise
+        return Reducer(*arguments, shared_memory=False)
 
     def _header(self, call: str) -> Header:
         progress, statistics = self.engine.progress, self.engine.parameters.statistics
@@ -241,6 +277,7 @@ class _Rank(Strategy):
             if self.replicas.shard and is_resized and self.engine.state.entries.get(tensor):
                 raise RuntimeError(f"{name} has changed its shape: build a new optimizer")
         self._version, self._guard = parameters.version, checks.TensorGuard(tensors)
+        self._halves = {row: p for row, p in enumerate(tensors) if p.dtype in HALF}
         partition.admit(tensors)
         # It depends on the sizes alone, so that a resumed run adds in the same order.
         self._reducer, self.overlaps = None, is_worth_overlapping(tensors)

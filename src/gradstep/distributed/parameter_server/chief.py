@@ -213,10 +213,12 @@ class Chief:
             measurement = Measurement(norm, statistics, progress.limit(hyper, unscale))
             norm = norm if measurement.is_accepted() else math.nan
             weights = _joined(self._on_servers(seat, "update", number, norm))
-        seat.weights, report = weights, Report(counts)
+        seat.weights, report = weights, Report(counts, rates=hyper.learning_rates)
         if examples:
             rows = seat.player.names, seat.player.sizes, present.astype(bool).tolist()
-            report = Report(counts, loss_scale or 1.0, measurement, unscale, rows)
+            report = Report(
+                counts, loss_scale or 1.0, measurement, unscale, rows, hyper.learning_rates
+            )
             progress.record(report, bool(loss_scale))
         if report.applied:
             self._quorum.versions[number] += 1
@@ -275,7 +277,9 @@ class Chief:
             weights = seat.weights or _joined(self._on_servers(seat, "weights", number))
             seat.weights = weights
         progress = copy.deepcopy(seat.progress)  # a reply outlives the lock
-        report = Report((progress.updates, progress.skips), loss_scale or 1.0, stale=stale)
+        report = Report(
+            (progress.updates, progress.skips), loss_scale or 1.0, stale=stale, rates=seat.rates
+        )
         return Reply(self._quorum.versions[number], progress, report, weights, seat.rates)
 
     # The servers

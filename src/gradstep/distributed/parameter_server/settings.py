@@ -7,10 +7,12 @@ from gradstep.distributed.parameter_server.connection import Connection, end_ser
 from gradstep.distributed.parameter_server.messages import Terms
 from gradstep.distributed.parameter_server.worker import Worker
 from gradstep.distributed.towers.strategy import Towers
+from gradstep.keywords import suggests_keywords
 from gradstep.ranges import POSITIVE, check_count
 from gradstep.step.strategy import Strategy
 
 
+@suggests_keywords
 class ParameterServer:
     """Ray actors hold the weights and take the steps. Workers send gradients and load weights.
 
@@ -67,6 +69,10 @@ class ParameterServer:
         """Called by an optimizer, for its place among the workers."""
         local = Strategy() if self.towers is None else self.towers.strategy()
         return Worker(self, self._terms(), self._connect, local)
+
+    def __repr__(self) -> str:
+        terms = ", ".join(f"{name}={value}" for name, value in self._terms()._asdict().items())
+        return f"ParameterServer({self.name!r}, {terms})"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is sent to another process is another worker."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradstep.distributed.spread import spreads_of
 from gradstep.distributed.towers.device_replica import DeviceReplica
+from gradstep.keywords import suggests_keywords
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.step import backward
 from gradstep.step.accumulator import PER_REPLICA, Accumulator
@@ -20,6 +21,7 @@ from gradstep.step.source import Backward, GradientSource
 from gradstep.step.strategy import Capability, NamedRule, Strategy
 
 
+@suggests_keywords
 class Towers:
     """`models[0]` is `model`, moved to the first device. The others are copies that mirror it.
 
@@ -39,6 +41,7 @@ class Towers:
 
     @property
     def models(self) -> list[nn.Module]:
+        """The model and its copies, one for each of `devices`."""
         for replica in self._copies:
             replica.catch_up()
         return [self._model, *(replica.copy for replica in self._copies)]
@@ -46,6 +49,9 @@ class Towers:
     def strategy(self) -> Strategy:
         """Called by an optimizer, for its place among the towers."""
         return _OnTowers(self, self._copies)
+
+    def __repr__(self) -> str:
+        return f"Towers({type(self._model).__name__}, {list(map(str, self.devices))})"
 
 
 class _OnTowers(Strategy):
