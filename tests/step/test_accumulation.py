@@ -140,3 +140,81 @@ def test_a_buffer_that_autograd_writes_again_is_counted_right():
         opt.backward(factor * w.sum())
     opt.step()
     assert w.item() == -2
+
+
+class Graphed(torch.autograd.Function):
+    """As under a CUDA graph, each pass works in the memory of the last one's gradient."""
+
+    @staticmethod
+    def forward(context, w, factor, static):
+        context.factor, context.static = factor, static.fill_(-100)
+        return factor * w.sum()
+
+    @staticmethod
+    def backward(context, given):
+        return context.static.copy_(given * context.factor).detach(), None, None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_that_the_next_pass_overwrites_is_owned_at_once(dtype, backend):
+    w, static = vector(0.0, dtype=dtype), torch.zeros(1, dtype=dtype)
+    opt = gs.SGD([w], lr=1, backend=backend)
+    for _ in range(3):
+        for factor in 11, 1:
+            opt.backward(Graphed.apply(w, factor, static), weight=1)
+        Graphed.apply(w, 0, static)
+        opt.step()
+    assert w.item() == -18
+
+
+def test_a_later_player_does_not_overwrite_an_earlier_one_s_gradient():
+    a, b, static = vector(0.0), vector(0.0), torch.zeros(1)
+    first, second = gs.SGD([a], lr=1), gs.SGD([b], lr=1)
+    first.backward(4 * a.sum())
+    gs.minimize({first: Graphed.apply(a, 2, static), second: lambda: Graphed.apply(b, 5, static)})
+    assert (a.item(), b.item()) == (-3, -5)
+
+
+def test_a_hook_that_hands_on_its_own_buffer_is_counted_right():
+    w, buffer = vector(0.0), torch.zeros(1)
+    w.register_hook(lambda gradient: buffer.copy_(gradient).detach())
+    opt = gs.SGD([w], lr=1)
+    for factor in 1, 3:
+        opt.backward(factor * w.sum(), weight=1)
+    opt.step()
+    assert w.item() == -2
+
+
+def test_a_custom_function_s_fresh_gradient_is_not_copied():
+    class Fresh(torch.autograd.Function):
+        forward = staticmethod(lambda context, w: w.sum())
+
+        @staticmethod
+        def backward(context, given):
+            addresses.append((gradient := given.repeat(1)).data_ptr())
+            return gradient
+
+    w, addresses = vector(0.0), []
+    opt = gs.SGD([w])
+    opt.backward(Fresh.apply(w))
+    assert [w.grad.data_ptr()] == addresses
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_summing_kernel_gives_the_bits_of_torch_s_operations(dtype):
+    """It takes over at the second step, so a resumed run would differ otherwise."""
+    model = nn.ModuleList([nn.Linear(40, 30), nn.Linear(40, 30)]).to(dtype)
+    opt, x = gs.SGD(model, lr=0), torch.randn(11, 40, dtype=dtype)
+    model[1].weight.data = model[1].weight.data.T.contiguous().T
+    sums = []
+    for used in [[0, 0, 0]] * 3 + [[0, 1, 0]] * 3 + [[1, 1, 1]] * 3:
+        for i, part in zip(used, x.split([1, 3, 7]), strict=True):
+            opt.backward(model[i](part).square().mean(), weight=len(part))
+        sums.append(opt.gradients())
+        assert opt.step() is None and opt.report.applied
+    for first in 0, 3, 6:
+        assert_identical(sums[first], sums[first + 2])
+    opt.backward(model[1](x).sum() * math.nan, weight=1)
+    assert not opt.minimize(model[1](x).sum(), weight=1).applied
+    opt.backward(model[1](x).sum(), weight=1)
+    assert opt.minimize(model[1](x).sum(), weight=1).applied

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from gradstep.compat.internals import find, function_of
+from gradstep.compat.internals import find, function_of, sparse_parts, storage_holders
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,6 +55,18 @@ def uncompiled() -> Iterator[None]:
 
 def is_compiled_region(node: Any) -> bool:
     return hasattr(function_of(node), "_lazy_backward_info")
+
+
+def may_be_written_again(gradient: torch.Tensor | None) -> bool:
+    """Whether its memory may be another's, such as a static output of a CUDA graph."""
+    if type(gradient) is not torch.Tensor:
+        return False
+    if not gradient.is_cpu and "torch._inductor.cudagraph_trees" in sys.modules:
+        return True  # which takes memory back without being one of its holders
+    values = sparse_parts(gradient)[1] if gradient.is_sparse else gradient
+    storage = values.untyped_storage()
+    # This tensor and `storage` hold it, and for a sparse one its own values too.
+    return not storage.resizable() or storage_holders(values) > 2 + gradient.is_sparse
 
 
 def casts_to_fp16(node: Any) -> bool:

@@ -5,6 +5,7 @@ a slower equal, or raises when it is used.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any
@@ -152,12 +153,15 @@ def saves_tensor(node: Any, name: str) -> bool:
 def saved_records(node: Any) -> list[tuple[str, Any]]:
     """As they are stored, so that no hook of checkpointing or offloading runs."""
     found = []
-    for name in dir(node):
-        if name.startswith("_raw_saved_"):
-            raw = getattr(node, name)
-            records = filter(None, raw if isinstance(raw, tuple) else [raw])
-            found += [(name.removeprefix("_raw_saved_"), record) for record in records]
+    for name in _saved_names(type(node)):
+        raw = getattr(node, f"_raw_saved_{name}")
+        found += [(name, x) for x in filter(None, raw if isinstance(raw, tuple) else [raw])]
     return found
+
+
+@lru_cache(1024)
+def _saved_names(kind: type) -> list[str]:
+    return [x.removeprefix("_raw_saved_") for x in dir(kind) if x.startswith("_raw_saved_")]
 
 
 # Dispatch

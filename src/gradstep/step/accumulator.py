@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradstep.compat import dtensor
-from gradstep.compat.internals import accumulate_hooks_of, version_of
+from gradstep.compat.compile import may_be_written_again
+from gradstep.compat.internals import accumulate_hooks_of, gradient_hooks_of, version_of
 from gradstep.compat.wrappers import Wrappers, Wrapping, has_process_group, mean_over
 from gradstep.kernels.sparse import stored_values
 from gradstep.ranges import NOT_NEGATIVE
@@ -17,7 +18,7 @@ from gradstep.step import backward, other_optimizers
 from gradstep.step.backward import any_tensor, grad_of, requires_grad, restore_grads, set_grads
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Buffers, Gradients
-from gradstep.step.graph import Survey, survey
+from gradstep.step.graph import Survey, Surveyor
 from gradstep.step.placeholder import Placeholder
 from gradstep.step.source import Backward, GradientSource, SourceState
 from gradstep.step.suspension import suspension
@@ -34,7 +35,8 @@ class Accumulator(GradientSource):
         self.engine, self.parameters = engine, engine.parameters
         self.window = Window(self.parameters, refusal)
         self._has_replicas = refusal is not None
-        self._buffers, self._wrappers = Buffers(), Wrappers()
+        self._buffers, self._wrappers = Buffers(engine.state.backend), Wrappers()
+        self._surveyor = Surveyor(engine.state.backend)
         self._withheld = other_optimizers.Withheld()
         self._stepped_on = _Fingerprint()  # the `.grad` that the last step applied
         self._is_manual = {x: _is_manual(x) for x in self.parameters.tensors}  # when first seen
@@ -69,6 +71,8 @@ class Accumulator(GradientSource):
             finally:
                 if foreign:
                     restore_grads(foreign, foreign.values())
+            if call.then is not None or not call.is_last:
+                self._secure(terms, is_added_at_once=call.then is None)
             if call.then is not None:
                 call.then()
             for term in terms:
@@ -86,12 +90,13 @@ class Accumulator(GradientSource):
         wrapping = self._wrappers.find(parameters) if has_process_group() else None
         if weight == 0 and wrapping is None:
             return ()
-        graph = survey([loss], engine.progress.scaler.automatic, parameters.ids)
+        graph = self._surveyor.survey(loss, engine.progress.scaler.automatic, parameters.ids)
         scale = engine.loss_scale(graph.holds_fp16)
         if graph.foreign:
             self._withheld.note(graph.foreign)
         examples = weight if call.counts is None or call.counts else 0
         new = Gradients(parameters.tensors, [], weight / (scale or 1), examples, scale)
+        new.is_from_python = graph.runs_python
         if wrapping is not None:
             return self._differentiate_wrapped(loss, weight, new, graph, call, wrapping)
         self._is_unreduced = False
@@ -108,6 +113,17 @@ class Accumulator(GradientSource):
         if not any(map(accumulate_hooks_of, parameters.tensors)):
             backward.refuse_unreached(parameters)
         return ()
+
+    def _secure(self, terms: Sequence[Gradients], is_added_at_once: bool) -> None:
+        """Copies gradients that the next pass may write over, as a CUDA graph's does."""
+        for i, term in enumerate(terms):
+            starts_the_sum = i == 0 and self.window.gradients is None
+            if not starts_the_sum and is_added_at_once:
+                return
+            is_foreign = term.is_from_python or any(map(gradient_hooks_of, term.parameters))
+            if is_foreign and any(map(may_be_written_again, term.tensors)):
+                term.buffers = self._buffers if starts_the_sum else None
+                term.own()
 
     def add(self, new: Gradients) -> None:
         if self.window.gradients is None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -13,21 +14,29 @@ from gradstep.compat.internals import foreach_add_, foreach_mul_
 from gradstep.kernels.checks import TensorGuard
 from gradstep.kernels.element import new_like, working_dtype
 from gradstep.kernels.sparse import summed
+from gradstep.kernels.summation import Summation
+from gradstep.step.backward import any_tensor
+from gradstep.step.identity import same_objects
 from gradstep.step.parameters import Parameters
 
-_device = attrgetter("device")
+_device, _is_sparse = attrgetter("device"), attrgetter("is_sparse")
 
 
 class Buffers:
     """Room for each parameter's sum, kept from step to step: fresh pages cost more than the sum."""
 
-    def __init__(self) -> None:
+    _sums: list[Tensor | None]  # those that the kernel adds to, by row
+    _summation: Summation | None
+
+    def __init__(self, backend: str = "auto") -> None:
+        self._backend = backend
         self.clear()
 
     def clear(self) -> None:
         self._rooms: dict[int, Tensor] = {}  # by the id of their owner
         self._owners: list[Tensor] = []
         self._watch = TensorGuard([])
+        self._expect([], [])
 
     def like(self, parameters: list[Tensor]) -> list[Tensor]:
         if not self._watch.holds():
@@ -39,8 +48,35 @@ class Buffers:
             self._watch = TensorGuard(self._owners)
         return list(map(self._rooms.__getitem__, map(id, parameters)))
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Buffers, ()
+    def add_in_bulk(self, sums: list[Any] | None, new: "Gradients", ratio: float) -> list[Any]:
+        """The sums plus `ratio` times `new`, or an empty list if a kernel cannot add them.
+
+        One is set up once two steps in a row have begun with gradients for the same parameters.
+        """
+        present = list(map(is_not, new.tensors, repeat(None)))
+        if new.parameters is not self._parameters or present != self._present:
+            if sums is None:
+                self._expect(new.parameters, present)
+            return []
+        terms: list[Any] = list(compress(new.tensors, present))
+        if any(map(_is_sparse, terms)) or (sums is None and not self._watch.holds()):
+            return []
+        if sums is None and not self._sums:
+            owners = list(compress(new.parameters, present))
+            self._summation = Summation.of(rooms := self.like(owners), owners, self._backend)
+            each = iter(rooms)
+            self._sums = [next(each) if here else None for here in present]
+        if self._summation is None or not (sums is None or same_objects(sums, self._sums)):
+            return []
+        is_added = self._summation.add(terms, ratio, sums is not None, new.borrowed)
+        return list(self._sums) if is_added else []
+
+    def _expect(self, parameters: list[Tensor], present: list[bool]) -> None:
+        self._parameters, self._present = parameters, present
+        self._sums, self._summation = [], None
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Buffers, (self._backend,)
 
 
 def _nothing() -> None:
@@ -61,6 +97,9 @@ class Gradients:
     loss_scale: float | None = None
     owned: bool = False  # whether the tensors are sums of our own, which we may add to in place
     borrowed: bool = False  # whether the user can reach them, as through `.grad`
+    is_from_python: bool = (
+        False  # whether a custom function or a compiled region may have made them
+    )
     is_raw: bool = False  # whether `loss.backward()` left them, under a scale that is not ours
     spreads: list[Tensor | None] | None = None  # of the replicas' gradients around these
     buffers: Buffers | None = None  # where sums may go
@@ -96,27 +135,41 @@ class Gradients:
     def own(self) -> None:
         """Autograd may hand one tensor to two parameters, or write it again in its next pass."""
         if not self.owned:
-            self._take(self.tensors, _present(self.tensors))
+            if sums := self.buffers and self.buffers.add_in_bulk(None, self, 1.0):
+                self.tensors = sums
+            else:
+                self._take(self.tensors, _present(self.tensors))
             self.owned, self.borrowed = True, False
 
-    @torch.no_grad()
     def add(self, new: "Gradients") -> None:
         """Adds in float32 or wider. A sum stays sparse while all of its terms are."""
         self.align(new.parameters)
         self.own()
-        ratio, sums, terms = new.unit / self.unit, self.tensors, new.tensors
-        rows = _present(terms)
+        ratio, sums = new.unit / self.unit, self.tensors if any_tensor(self.tensors) else None
+        if added := self.buffers and self.buffers.add_in_bulk(sums, new, ratio):
+            self.tensors = added
+        else:
+            self._add_each(new.tensors, ratio)
+        self.examples += new.examples
+        self.loss_scale = new.loss_scale or self.loss_scale
+
+    @torch.no_grad()
+    def _add_each(self, terms: list[Tensor | None], ratio: float) -> None:
+        sums, rows = self.tensors, _present(terms)
         if _any_sparse(sums) or _any_sparse(terms):
             rows = [i for i in rows if not self._add_if_sparse(i, terms[i], ratio)]
         if later := [i for i in rows if sums[i] is not None]:
             totals: list[Any] = [sums[i] for i in later]
-            foreach_add_(totals, _alike([terms[i] for i in later], totals), alpha=ratio)
+            added = _alike([terms[i] for i in later], totals)
+            if ratio != 1 and totals[0].is_cpu:  # which must round as the kernel does
+                for total, term in zip(totals, added, strict=True):
+                    total.add_(term.to(total.dtype) * ratio)
+            else:
+                foreach_add_(totals, added, alpha=ratio)
         if len(later) < len(rows):
             firsts = self._take(terms, [i for i in rows if sums[i] is None])
             if ratio != 1:
                 foreach_mul_(firsts, ratio)
-        self.examples += new.examples
-        self.loss_scale = new.loss_scale or self.loss_scale
 
     def give_up_buffers(self) -> None:
         """The user may keep a `.grad`, so the next step must not write there."""
@@ -216,7 +269,7 @@ def _present(tensors: list[Tensor | None]) -> list[int]:
 
 
 def _any_sparse(tensors: list[Tensor | None]) -> bool:
-    return any(tensor.is_sparse for tensor in tensors if tensor is not None)
+    return any(map(_is_sparse, [tensor for tensor in tensors if tensor is not None]))
 
 
 def _alike(tensors: list[Any], sums: list[Tensor]) -> list[Tensor]:

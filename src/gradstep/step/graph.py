@@ -1,15 +1,18 @@
 """What a loss's autograd graph shows before it is differentiated."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.nn import Parameter
 
 from gradstep.compat.compile import casts_to_fp16, is_compiled_region, saves_fp16
 from gradstep.compat.internals import node_class, outputs_of
+from gradstep.kernels import backends
 
 _LEAF = node_class("AccumulateGrad")
 # Asking a node for its dtype is the dear part of the walk. These common ones have their input's.
@@ -30,13 +33,45 @@ class Survey:
     # reentrant checkpoint or a reversible block does, reaches leaves that the graph does not show.
     custom: list[Any]
     holds_fp16: bool
+    runs_python: bool  # in a custom function or a compiled region
+
+
+class Surveyor:
+    """A loop builds the same graph at each step, and learning that is quicker than a survey."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._last: tuple[Any, Survey] | None = None
+
+    def survey(self, loss: Tensor, find_fp16: bool, ids: frozenset[int]) -> Survey:
+        root = loss.grad_fn
+        is_plain = root is not None and not isinstance(root, BackwardCFunction)
+        outline = self._outline(root) if is_plain and self._outline else None
+        if self._last is not None and self._last[0] == (outline, find_fp16, ids):
+            return self._last[1]
+        found = survey([loss], find_fp16, ids)
+        # It keeps its leaves alive, so that their ids stay theirs. An input must not be kept.
+        is_lasting = outline is not None and all(isinstance(x, Parameter) for x in found.foreign)
+        self._last = ((outline, find_fp16, ids), found) if is_lasting else None
+        return found
+
+    @cached_property
+    def _outline(self) -> Callable[[Any], bytes | None] | None:
+        if self._backend == "eager" or backends.resolve("auto", torch.device("cpu")) != "numba":
+            return None
+        from gradstep.kernels.cpu.outline import outliner
+
+        return outliner()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Surveyor, (self._backend,)
 
 
 def survey(outputs: Iterable[Tensor], find_fp16: bool, ids: Collection[int] = ()) -> Survey:
     nodes: list[Any] = []
     leaves: list[Tensor] = []
     foreign: list[Tensor] = []
-    custom, found = [], False
+    custom, found, runs_python = [], False, False
     for output in outputs:
         if output.grad_fn is not None:
             nodes.append(output.grad_fn)
@@ -51,6 +86,7 @@ def survey(outputs: Iterable[Tensor], find_fp16: bool, ids: Collection[int] = ()
             continue
         if kind not in _KEEP_DTYPE:
             if isinstance(node, BackwardCFunction):
+                runs_python = True
                 custom += [] if is_compiled_region(node) else [node]
                 found = found or (find_fp16 and (saves_fp16(node) or casts_to_fp16(node)))
             if find_fp16 and not found:
@@ -60,4 +96,4 @@ def survey(outputs: Iterable[Tensor], find_fp16: bool, ids: Collection[int] = ()
             if child not in seen:
                 seen.add(child)
                 nodes.append(child)
-    return Survey(leaves, foreign, custom, found and find_fp16)
+    return Survey(leaves, foreign, custom, found and find_fp16, runs_python)

@@ -13,7 +13,7 @@ import numpy as np
 from numba import carray, types
 from torch import Tensor
 
-from gradstep.compat.tensor_structs import spans_of
+from gradstep.compat.structs import spans_of
 from gradstep.kernels.cpu.loops import compile_kernel
 from gradstep.kernels.cpu.simd import pointer
 

@@ -1,0 +1,137 @@
+"""Where in memory torch keeps what describes a tensor, or a node of autograd's graph.
+
+Kernels read these places, and never write them, to learn quickly that nothing has changed. No
+offset is written down here. Each is found by looking for the values of a sample, and if one is
+missing, or torch is newer than any that we have tested, the callers ask torch in Python.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradstep.compat.internals import find, storage_id
+
+T = TypeVar("T")
+Span = tuple[int, int]  # an offset in bytes, and a number of 64-bit words
+
+_FIRST_UNTESTED = "2.17.dev0"
+_WORD = 8
+_INLINE_DIMENSIONS = 5  # torch keeps the sizes of a tensor with more in another place
+_HALF, _FLOAT = 5, 6  # in c10::ScalarType
+_dispatch_keys = find("._C:_dispatch_keys")
+
+
+class NodeLayout(NamedTuple):
+    """Offsets in bytes, and the values to look for."""
+
+    node: int  # in the Python object of a built-in node
+    edges: int  # in a node: where its vector of edges begins, and in the next word ends
+    edge_size: int  # an edge begins with its node
+    metadata: int  # in a node: where the description of its first output is
+    dtype: int  # in that description
+    half: int
+    leaf_class: int  # a node begins with the address of its class's methods
+    python_class: int
+    variable: int  # in a leaf's node: its `TensorImpl`
+    python_object: int  # in that
+
+
+def _probe(look: Callable[[], T]) -> Callable[[], T | None]:
+    @cache
+    def probe() -> T | None:
+        if torch.__version__ >= _FIRST_UNTESTED:
+            return None
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+                return look()
+        except (AttributeError, RuntimeError, StopIteration):
+            return None
+
+    return probe
+
+
+def spans_of(tensors: Sequence[Any]) -> NDArray[np.int64] | None:
+    """The memory that describes these plain tensors: rows of an address and a number of words.
+
+    While it stays the same, so do they. A span may be read as long as the tensors live, and all
+    earlier spans are unchanged.
+    """
+    if (layout := _tensor_layout()) is None or any(t.ndim > _INLINE_DIMENSIONS for t in tensors):
+        return None
+    bases = [*map(id, tensors), *(t._cdata for t in tensors), *map(storage_id, tensors)]
+    spans = np.repeat(np.array(layout, np.int64), len(tensors), axis=0)
+    spans[:, 0] += np.array(bases, np.int64)
+    return spans
+
+
+@_probe
+def _tensor_layout() -> tuple[Span, Span, Span]:
+    """In the Python object, in its `TensorImpl`, and in that one's `StorageImpl`."""
+    whole = torch.empty(70_001, dtype=torch.uint8)
+    sizes, strides, start = (2, 3, 4, 6, 7), (9001, 2003, 401, 53, 8), 13
+    sample: Any = whole.as_strided(sizes, strides, start)
+    # The dtype and the device stand between the number of elements and the dispatch keys.
+    fields = *sizes, *strides, start, sample.numel(), _dispatch_keys(sample).raw_repr()
+    return (
+        _covering(id(sample), (id(type(sample)), sample._cdata), 4),
+        _covering(sample._cdata, (storage_id(sample), *fields), 24),
+        _covering(storage_id(sample), (whole.data_ptr(), whole.nbytes), 8),
+    )
+
+
+@_probe
+def node_layout() -> NodeLayout:
+    leaf: Any = torch.ones(1, dtype=torch.float32, requires_grad=True)
+    root: Any = (_Identity.apply(leaf) + leaf).grad_fn
+    cast, leaf_node, inside = leaf.half().grad_fn, root.next_functions[1][0], object.__basicsize__
+    at_root, at_cast, at_leaf = (_word(id(node) + inside) for node in (root, cast, leaf_node))
+
+    def is_two_edges(at: int) -> bool:
+        size = _word(at + _WORD) - _word(at)
+        return size in (32, 48) and _word(at) > 2**16 and _word(_word(at) + size // 2) == at_leaf
+
+    edges = _first(at_root, 24, is_two_edges)
+    begin, end = _word(at_root + edges), _word(at_root + edges + _WORD)
+    # A small vector points at the room that follows its own two words.
+    metadata = _first(at_root, 64, lambda at: _word(at) == at + 2 * _WORD)
+    options = ((ctypes.c_uint16 * 4).from_address(_word(x + metadata)) for x in (at_cast, at_root))
+    dtype = next(
+        2 * i for i, pair in enumerate(zip(*options, strict=True)) if pair == (_HALF, _FLOAT)
+    )
+    return NodeLayout(
+        *(inside, edges, (end - begin) // 2, metadata, dtype, _HALF),
+        *(_word(at_leaf), _word(_word(begin))),
+        variable=_covering(at_leaf, [leaf._cdata], 128)[0],
+        python_object=_covering(leaf._cdata, [id(leaf)], 12)[0],
+    )
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        return x.clone()
+
+
+def _word(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _first(address: int, words: int, is_found: Callable[[int], bool]) -> int:
+    """The offset of the first of so many words that is wanted. It reads no further than that."""
+    return next(i for i in range(0, words * _WORD, _WORD) if is_found(address + i))
+
+
+def _covering(address: int, values: Sequence[int], words: int) -> Span:
+    """From the first of these values to the last, which stand in this order."""
+    offsets, at = [], 0
+    for value in values:
+        at += _first(address + at, words - at // _WORD, lambda x, v=value: _word(x) == v)  # type: ignore[misc]
+        offsets.append(at)
+        at += _WORD
+    return offsets[0], (at - offsets[0]) // _WORD
