@@ -6,14 +6,12 @@ from pathlib import Path
 import pytest
 import stand_in
 import torch
+import triton_interpreter
 from stand_in.placement import Placement, float64_only_for_float64_weights
 
 import gradstep as gs
 
-# Triton reads this when it is imported.
 HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):
@@ -23,8 +21,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "stand_in: uses the checks of the stand-in accelerator")
     config.addinivalue_line("markers", "on_host: is about the CPU, so --stand-in leaves it out")
+    if config.option.stand_in or not HAS_GPU:
+        triton_interpreter.turn_on()
     if config.option.stand_in:
-        os.environ["TRITON_INTERPRET"] = "1"
         stand_in.install()
 
 

@@ -1,7 +1,6 @@
 """What is particular to the Triton back end. The `backend` fixture takes it through the rest."""
 
 import copy
-import json
 import math
 import os
 import subprocess
@@ -30,23 +29,15 @@ WITHOUT_INTERPRETER = os.environ | {"TRITON_INTERPRET": "0"}
 gpu = pytest.mark.gpu
 
 
-def test_every_stage_of_every_rule_compiles_with_wide_accesses():
-    program = Path(__file__).with_name("compile_for_gpus.py")
-    env = WITHOUT_INTERPRETER | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    compilers = [
-        subprocess.Popen([sys.executable, program, sm], env=env, stdout=subprocess.PIPE)
-        for sm in ("80", "90")
-    ]
-    for output in [compiler.communicate()[0] for compiler in compilers]:
-        kernels = json.loads(output)
-        staged = [name for name in kernels if "stage" in name]
-        assert (len(kernels) - len(staged), len(staged)) == (2 * len(RULES) + 10, 2 * 5)
-        for name, ptx in kernels.items():
-            assert ptx["wide loads"] >= ptx["loads"], name
-            assert ptx["wide stores"] >= ptx["stores"], name
-            assert ptx["atomics"] == 0, name
+@pytest.mark.on_host
+def test_every_stage_of_every_rule_compiles_with_wide_accesses_and_few_registers():
+    command = [sys.executable, Path(__file__).with_name("compile_for_gpus.py")]
+    result = subprocess.run(command, env=WITHOUT_INTERPRETER, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert all(f" {name} torch." in result.stdout for name in RULES)
 
 
+@pytest.mark.on_host
 def test_cpu_tensors_need_the_interpreter():
     program = "import torch, gradstep as gs; gs.SGD(torch.nn.Linear(1, 1), backend='triton')"
     command = [sys.executable, "-c", program]
@@ -162,23 +153,23 @@ def test_a_step_on_a_busy_side_stream_reads_gradients_that_were_let_go():
     assert (w == -3).all() and all((x == 99).all() for x in litter)
 
 
-@gpu
-def test_a_model_on_several_devices_has_one_norm_and_one_skip():
-    last = f"cuda:{torch.cuda.device_count() - 1}"
-    weights = [nn.Parameter(torch.zeros(1, device=device)) for device in ("cpu", "cuda:0", last)]
-    opt = gs.SGD(weights, lr=3, clip_norm=1)
+def test_a_model_on_several_devices_has_one_norm_and_one_skip(accelerator):
+    devices = "cpu", f"{accelerator}:0", f"{accelerator}:{torch.accelerator.device_count() - 1}"
+    weights = [nn.Parameter(torch.zeros(1, device=device)) for device in devices]
+    opt = gs.SGD(weights, lr=3, clip_norm=1, backend="auto" if DEVICE == "cuda" else "triton")
     for bad in range(3):
         gradients = {str(i): torch.tensor([math.nan if i == bad else 1.0]) for i in range(3)}
         assert not opt.apply(gradients).applied
-    assert opt.apply({str(i): torch.tensor([g]) for i, g in enumerate([1.0, 2, 2])}).grad_norm == 3
+    assert (
+        opt.apply({str(i): torch.tensor([g]) for i, g in enumerate([1.0, 2.0, 2.0])}).grad_norm == 3
+    )
     assert [w.item() for w in weights] == pytest.approx([-1, -2, -2])
 
 
-@gpu
-def test_a_checkpoint_moves_between_cpu_and_gpu():
+def test_a_checkpoint_moves_between_cpu_and_gpu(accelerator):
     model = mlp(torch.bfloat16)
     steady, moving = (gs.AdamW(m, average=0.9) for m in (model, copy.deepcopy(model)))
-    for device in "cuda", "cpu", "cuda", "cpu":
+    for device in accelerator, "cpu", accelerator, "cpu":
         gradients = dict(zip(model.state_dict(), random_gradients(model.parameters()), strict=True))
         saved, weights = through_disk(moving.state_dict()), moving.param_groups[0]["params"]
         moved = [nn.Parameter(w.detach().to(device)) for w in weights]

@@ -13,9 +13,18 @@ from torch import Tensor
 from gradstep.kernels.cuda import kernels
 from gradstep.kernels.cuda.source import span_function, triton_dtype
 from gradstep.kernels.executor import NORM, Executor, Inputs, Launch, Row
+from gradstep.kernels.trace import Program
 
+MOST_REGISTERS = 128  # for a thread. With more, under a quarter of a card's threads run at once.
 # With no fused multiply-add, each operation rounds as it does on the CPU.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+OPTIONS: dict[str, Any] = {"num_warps": kernels.WARPS, "enable_fp_fusion": False}
+
+
+def update_options(program: Program) -> dict[str, Any]:
+    """Decoding and coding two float64 elements at once would not fit a thread's registers."""
+    is_heavy = program.work is torch.float64 and bool(program.scales)
+    limit = {} if torch.version.hip else {"maxnreg": MOST_REGISTERS}
+    return OPTIONS | limit | {"num_warps": kernels.WARPS * (2 if is_heavy else 1)}
 
 
 class TritonExecutor(Executor):
@@ -48,9 +57,10 @@ class TritonExecutor(Executor):
         key = self.inputs.widened, self.inputs.some_idle
         if key not in self._updates:
             self._updates[key] = [
-                (*self._chunks[variant], span_function(self.program(variant, moves)), moves)
+                (*self._chunks[variant], span_function(program), moves, update_options(program))
                 for variant, moves in self.passes()
                 if variant in self._chunks
+                for program in [self.program(variant, moves)]
             ]
         norm = torch.as_tensor(norm, dtype=torch.float64).to(self._device, non_blocking=True)
         return [partial(self._update, self._updates[key], norm)]
@@ -59,8 +69,8 @@ class TritonExecutor(Executor):
         table = self._layout, self._width, self._owners
         inputs = self.inputs.uploaded[self._device]
         with self._on_device():
-            for first, count, span, moves in updates:
-                kernels.update[(count,)](*table, first, inputs, norm, span, moves, **OPTIONS)
+            for first, count, span, moves, options in updates:
+                kernels.update[(count,)](*table, first, inputs, norm, span, moves, **options)
 
     def _lay_out(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The kernels' `layout`, and the row that owns each chunk. A variant's chunks adjoin."""

@@ -12,7 +12,10 @@ from gradstep.kernels import trace
 
 BLOCK = tl.constexpr(trace.BLOCK)
 CHUNK_SIZE = tl.constexpr(8192)  # elements
-TILE = tl.constexpr(1024)  # with four warps, a thread holds 16 bytes of a half-precision tile
+WARPS = 4
+# The elements that pass 1 reads at once: 16 bytes for each thread in half precision. Pass 2 takes
+# a fraction of it, since it holds many more numbers for each element.
+TILE = tl.constexpr(1024)
 
 # A row of `layout`: its chunks, its size, where its numbers stand in `inputs`, whether its own
 # tensors are 16-byte aligned, and from ADDRESSES on, their addresses.
@@ -105,7 +108,7 @@ def _sum_chunk(gradient, start, middle, stop, factor, DTYPE: tl.constexpr):
         first = start if part == 0 else middle
         end = middle if part == 0 else stop
         while first < end:
-            x = tl.abs(load(gradient, first, end, DTYPE, part == 0, False)) * factor
+            x = tl.abs(load(gradient, first, end, DTYPE, TILE, part == 0, False)) * factor
             squares += x * x
             sums += x
             largest = tl.maximum(largest, x)
@@ -117,43 +120,50 @@ def _sum_chunk(gradient, start, middle, stop, factor, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def load(address, first, stop, DTYPE: tl.constexpr, WIDE: tl.constexpr, OPTIONAL: tl.constexpr):
-    """A tile, in float32 or wider. A state that is not stored reads as zero."""
-    pointers = _pointers(address, first, DTYPE, WIDE)
+def load(
+    address, first, stop,
+    DTYPE: tl.constexpr, COUNT: tl.constexpr, WIDE: tl.constexpr, OPTIONAL: tl.constexpr,
+):  # fmt: skip
+    """A tile of COUNT elements, in float32 or wider. A state that is not stored reads as zero."""
+    pointers = _pointers(address, first, DTYPE, COUNT, WIDE)
     if WIDE and not OPTIONAL:
         x = tl.load(pointers)
     else:
-        x = tl.load(pointers, _mask(address, first, stop, WIDE), 0)
+        x = tl.load(pointers, _mask(address, first, stop, COUNT, WIDE), 0)
     return _widen(x, DTYPE)
 
 
 @triton.jit
-def store(x, address, first, stop, DTYPE: tl.constexpr, WIDE: tl.constexpr, OPTIONAL: tl.constexpr):
-    pointers = _pointers(address, first, DTYPE, WIDE)
+def store(
+    x, address, first, stop,
+    DTYPE: tl.constexpr, COUNT: tl.constexpr, WIDE: tl.constexpr, OPTIONAL: tl.constexpr,
+):  # fmt: skip
+    pointers = _pointers(address, first, DTYPE, COUNT, WIDE)
     if WIDE and not OPTIONAL:
         tl.store(pointers, _narrow(x, DTYPE))
     else:
-        tl.store(pointers, _narrow(x, DTYPE), _mask(address, first, stop, WIDE))
+        tl.store(pointers, _narrow(x, DTYPE), _mask(address, first, stop, COUNT, WIDE))
 
 
 @triton.jit
-def load_scale(address, first, stop, DTYPE: tl.constexpr):
+def load_scale(address, first, stop, DTYPE: tl.constexpr, COUNT: tl.constexpr):
     """For each element of a tile, the number that its block has."""
-    blocks = first // BLOCK + tl.arange(0, TILE // BLOCK)
-    scales = tl.load(address.to(tl.pointer_type(DTYPE)) + blocks, blocks * BLOCK < stop, 0)
-    return _for_each_element(scales)
+    blocks = tl.arange(0, COUNT // BLOCK)
+    pointers = address.to(tl.pointer_type(DTYPE)) + first // BLOCK + blocks
+    return _for_each_element(tl.load(pointers, blocks * BLOCK < _left(first, stop), 0), COUNT)
 
 
 @triton.jit
-def store_scale(x, address, first, stop, DTYPE: tl.constexpr):
-    at = first + tl.arange(0, TILE)
-    tl.store(address.to(tl.pointer_type(DTYPE)) + at // BLOCK, x, (at % BLOCK == 0) & (at < stop))
+def store_scale(x, address, first, stop, DTYPE: tl.constexpr, COUNT: tl.constexpr):
+    at = tl.arange(0, COUNT)
+    pointers = address.to(tl.pointer_type(DTYPE)) + first // BLOCK + at // BLOCK
+    tl.store(pointers, x, (at % BLOCK == 0) & (at < _left(first, stop)))
 
 
 @triton.jit
-def block_max(x, first, stop):
-    x = tl.where(first + tl.arange(0, TILE) < stop, x, float("-inf"))
-    return _for_each_element(tl.max(tl.reshape(x, (TILE // BLOCK, BLOCK)), 1))
+def block_max(x, first, stop, COUNT: tl.constexpr):
+    x = tl.where(tl.arange(0, COUNT) < _left(first, stop), x, float("-inf"))
+    return _for_each_element(tl.max(tl.reshape(x, (COUNT // BLOCK, BLOCK)), 1), COUNT)
 
 
 @triton.jit
@@ -205,8 +215,14 @@ def read_double(pointer):
 
 
 @triton.jit
-def _for_each_element(x):
-    return tl.reshape(tl.broadcast_to(x[:, None], (TILE // BLOCK, BLOCK)), (TILE,))
+def _for_each_element(x, COUNT: tl.constexpr):
+    return tl.reshape(tl.broadcast_to(x[:, None], (COUNT // BLOCK, BLOCK)), (COUNT,))
+
+
+@triton.jit
+def _left(first, stop):
+    """The elements that remain of a chunk. Few, so comparing with it takes half the registers."""
+    return (stop - first).to(tl.int32)
 
 
 @triton.jit
@@ -215,7 +231,7 @@ def _double(VALUE: tl.constexpr):
 
 
 @triton.jit
-def _pointers(address, first, DTYPE: tl.constexpr, WIDE: tl.constexpr):
+def _pointers(address, first, DTYPE: tl.constexpr, COUNT: tl.constexpr, WIDE: tl.constexpr):
     STORED: tl.constexpr = tl.uint16 if tl.bfloat16 == DTYPE else DTYPE
     address += first * (DTYPE.primitive_bitwidth // 8)
     if WIDE:
@@ -223,15 +239,15 @@ def _pointers(address, first, DTYPE: tl.constexpr, WIDE: tl.constexpr):
         pointer = tl.multiple_of((address & -16).to(tl.pointer_type(STORED)), 16)
     else:
         pointer = address.to(tl.pointer_type(STORED))
-    return pointer + tl.arange(0, TILE)
+    return pointer + tl.arange(0, COUNT)
 
 
 @triton.jit
-def _mask(address, first, stop, WIDE: tl.constexpr):
-    if WIDE:
-        mask = tl.broadcast_to(address != 0, (TILE,))
-    else:
-        mask = (address != 0) & (first + tl.arange(0, TILE) < stop)
+def _mask(address, first, stop, COUNT: tl.constexpr, WIDE: tl.constexpr):
+    # A number is spread before it is compared, since the interpreter cannot spread a condition.
+    mask = tl.broadcast_to(address, (COUNT,)) != 0
+    if not WIDE:
+        mask &= tl.arange(0, COUNT) < _left(first, stop)
     return mask
 
 

@@ -22,7 +22,7 @@ _TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()} | {
     "floor": "tl.floor({0})",
     "ulps": "ulps({0}, {1})",
     "nudge": "nudge({0}, {1})",
-    "block_max": "block_max({0}, first, stop)",
+    "block_max": "block_max({0}, first, stop, COUNT)",
     "pow": "power({0}, {1})",
     "where": "tl.where({0}, {1}, {2})",
     "round": "round_to({0}, {literal})",
@@ -38,6 +38,15 @@ _PARAMETERS = (
 
 def triton_dtype(dtype: torch.dtype) -> Any:
     return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def tile(program: Program) -> int:
+    """The elements that pass 2 handles at once, where they are aligned: 16 bytes for each thread.
+
+    More would take registers from other threads. Elsewhere each element has an address and a mask
+    of its own, so a tile is only one block.
+    """
+    return 32 * kernels.WARPS * 16 // program.work.itemsize
 
 
 @cache
@@ -65,7 +74,7 @@ def _body(program: Program) -> str:
         return f"v{i}" if is_rounded else f"v{i}.to({_spell(program.work)})"
 
     def place(column: int) -> str:
-        where = f"a{column}, first, stop, {_spell(program.dtypes[column])}"
+        where = f"a{column}, first, stop, {_spell(program.dtypes[column])}, COUNT"
         if column in program.scales:
             return where
         return f"{where}, WIDE, {program.is_optional(column, STATE)}"
@@ -83,7 +92,8 @@ def _body(program: Program) -> str:
         names = map(meeting_elements if per_element else "v{}".format, operands)
         return _TEMPLATES[op].format(*names, literal=_spell(literal))
 
-    before = [
+    before = [f"COUNT: tl.constexpr = {tile(program)} if WIDE else BLOCK"]
+    before += [
         f"a{column} = " + ("gradient" if column == GRADIENT else f"tl.load(addresses + {column})")
         for column in range(len(program.dtypes))
     ]
@@ -94,7 +104,7 @@ def _body(program: Program) -> str:
         part = loads if instruction.op in ("load", "scale") else arithmetic
         (part if instruction.per_element else before).append(f"v{i} = {expression(instruction)}")
     stores = [store(column, i) for column, i in program.stores]
-    loop = [f"    {line}" for line in (*loads, *arithmetic, *stores, "first += TILE")]
+    loop = [f"    {line}" for line in (*loads, *arithmetic, *stores, "first += COUNT")]
     return "".join(f"    {line}\n" for line in (*before, "while first < stop:", *loop))
 
 
