@@ -22,6 +22,8 @@ def test_conversions_agree_with_torch_for_every_half_number_and_tie(dtype, backe
     numbers = numbers[numbers.isfinite()].double().unique()
     ties = ((numbers[1:] + numbers[:-1]) / 2).float()
     targets = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)])
+    if backend == "triton" and "TRITON_INTERPRET" in os.environ:  # which is slow
+        numbers, targets = numbers[::7].clone(), targets[::7].clone()
     w, v = nn.Parameter(torch.zeros_like(targets, dtype=dtype)), nn.Parameter(numbers.to(dtype))
     opt = gs.SGD([w, v], lr=1, backend=backend)
     opt.apply({"0": -targets, "1": torch.zeros_like(v)})
@@ -30,7 +32,8 @@ def test_conversions_agree_with_torch_for_every_half_number_and_tie(dtype, backe
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES, torch.float64])
 def test_nothing_beside_a_tensor_is_read_or_written(dtype, backend):
-    sizes = [1, 15, 16, 17, 33, 16_383, 16_384, 16_385]
+    chunk = 8192 if backend == "triton" else 16_384
+    sizes = [1, 15, 16, 17, 33, chunk - 1, chunk, chunk + 1]
     weights, gradients = (torch.full((8, 16_400), torch.nan, dtype=dtype) for _ in range(2))
     parameters = [nn.Parameter(weights[i, 3 : 3 + n].fill_(1)) for i, n in enumerate(sizes)]
     for i, parameter in enumerate(parameters):
@@ -54,6 +57,7 @@ def run(seed):
     return weights, opt.report.grad_norm
 
 
+@pytest.mark.on_host
 def test_the_number_of_threads_changes_no_bit():
     results, usual = [], torch.get_num_threads()
     try:
@@ -65,12 +69,14 @@ def test_the_number_of_threads_changes_no_bit():
     assert_identical(*results)
 
 
+@pytest.mark.on_host
 def test_two_optimizers_can_step_in_two_threads():
     with ThreadPoolExecutor(2) as pool:
         assert_identical(list(pool.map(run, [1, 2])), [run(1), run(2)])
 
 
 @pytest.mark.parametrize(("name", "key"), [("AdamW", "weight_decay"), ("SGD", "momentum")])
+@pytest.mark.on_host
 def test_neither_values_nor_shapes_compile_anything(name, key):
     small, x = mlp(), torch.randn(3, 4)
     gs.optimizer(name, small, average=0.9).minimize(loss_of(small, x))
@@ -97,6 +103,7 @@ print(w.item(), "torch._dynamo" in sys.modules, "triton" in sys.modules)
 """
 
 
+@pytest.mark.on_host
 def test_kernels_are_kept_on_disk_and_need_no_c_compiler(tmp_path):
     def kernels_after(gain):
         environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PATH": "", "CC": "false"}
@@ -108,3 +115,26 @@ def test_kernels_are_kept_on_disk_and_need_no_c_compiler(tmp_path):
     first, edited = kernels_after(2), kernels_after(3)
     assert len(first) == 4
     assert first.items() < edited.items() and len(edited) == 5  # only the rule's is new
+
+
+FALLING_BACK = """
+import torch, gradstep as gs
+for dtype in torch.float16, torch.float32:
+    w = torch.nn.Parameter(torch.ones(20, dtype=dtype))
+    opt = gs.SGD([w], lr=0.25, loss_scale=1)
+    opt.minimize(w.sum())
+    print(w.unique().item(), end=" ")
+print(opt.backend)
+"""
+
+
+@pytest.mark.on_host
+@pytest.mark.parametrize(
+    ("setting", "for_float32"),
+    [({"NUMBA_CPU_NAME": "generic"}, "numba"), ({"NUMBA_DISABLE_JIT": "1"}, "eager")],
+)
+def test_what_numba_cannot_compile_runs_eagerly(setting, for_float32, tmp_path):
+    environment = os.environ | setting | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", FALLING_BACK]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.stdout == f"0.75 0.75 {for_float32}\n", result.stderr

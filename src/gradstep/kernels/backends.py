@@ -18,11 +18,13 @@ def resolve(requested: str, device: torch.device) -> str:
     if requested == "auto":
         if device.type == "cuda" and not _triton_obstacle(device):
             return "triton"
-        return "numba" if device.type == "cpu" else "eager"
+        return "numba" if device.type == "cpu" and _numba_compiles() else "eager"
     if requested not in BACKENDS:
         raise ValueError(f"backend must be 'auto' or one of {BACKENDS}, not {requested!r}")
     if requested == "numba" and device.type != "cpu":
         raise ValueError(f"backend='numba' runs on the CPU, but a parameter is on {device}")
+    if requested == "numba" and not _numba_compiles():
+        raise RuntimeError("backend='numba' cannot run while NUMBA_DISABLE_JIT is set")
     if requested == "triton" and (obstacle := _triton_obstacle(device)):
         raise RuntimeError(f"backend='triton' cannot run on {device}: {obstacle}")
     return requested
@@ -40,10 +42,10 @@ def executor_class(backend: str, dtype: torch.dtype) -> type[Executor]:
 
         return TritonExecutor
     if backend == "numba":
+        from gradstep.kernels.cpu import target
         from gradstep.kernels.cpu.executor import NumbaExecutor
-        from gradstep.kernels.cpu.loops import supports
 
-        if supports(dtype):
+        if target.supports(dtype):
             return NumbaExecutor
     return EagerExecutor
 
@@ -55,6 +57,12 @@ def sparse_executor_class(dense: type[Executor], weight: torch.Tensor) -> type[E
 
         return NumbaSparseExecutor
     return EagerSparseExecutor
+
+
+def _numba_compiles() -> bool:
+    from gradstep.kernels.cpu import target
+
+    return target.compiles()
 
 
 def _triton_obstacle(device: torch.device) -> str | None:
