@@ -3,8 +3,10 @@
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -14,6 +16,7 @@ from recipe_support import DATA, before_step, command, saved, train, write_data
 
 import gradstep as gs
 from gradstep.recipes import data, glow
+from gradstep.recipes.trainer import parameter_server
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +33,7 @@ def started():
     @contextmanager
     def shared_ray(**options):
         if not modules:
-            options |= dict(num_cpus=2, object_store_memory=2**27)
+            options |= dict(num_cpus=2, num_gpus=1, object_store_memory=2**27)
             modules.append(until_the_end.enter_context(local_ray(**options)))
         users.append(options)
         try:
@@ -76,6 +79,22 @@ def test_a_killed_worker_is_replaced_and_the_run_resumes_on_a_cluster(started):
 def test_an_update_of_several_batches_counts_as_one_step(started):
     assert train("joint-glow", "--workers=1", "--aggregate=3", "--optimizer=adam2") == 0
     assert counts() == [4, 4] and saved()["history"]["step"] == 4
+
+
+def test_three_workers_share_one_gpu(started, tmp_path):
+    """Ray's GPU is only a number here, so the workers note what they were given, and stay."""
+
+    def work(rank, *arguments):
+        (tmp_path / f"worker {rank} on {sys.modules['ray'].get_gpu_ids()[0]}").touch()
+        time.sleep(600)
+
+    task = SimpleNamespace(model=None, optimizers=None, group=None, device=torch.device("cuda"))
+    with mock.patch.object(parameter_server, "_work", work), parameter_server.launch(3) as group:
+        group.launch_workers(task, 0)
+        deadline = time.monotonic() + 120
+        while len(found := sorted(tmp_path.glob("worker*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.1)
+    assert [path.name for path in found] == ["worker 1 on 0", "worker 2 on 0"]
 
 
 def test_actnorm_starts_from_all_workers_batches(started):

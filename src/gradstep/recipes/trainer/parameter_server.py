@@ -25,14 +25,15 @@ def launch(workers: int, address: str | None = None, **options: Any) -> Iterator
         threads = None
         if address is None:
             with interrupts.notices_ignored():
-                ray = stack.enter_context(gs.local_ray(num_cpus=workers - 1, logging_level="error"))
+                resources = {"num_cpus": workers - 1, "num_gpus": torch.cuda.device_count()}
+                ray = stack.enter_context(gs.local_ray(**resources, logging_level="error"))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads := max(1, torch.get_num_threads() // workers))
         else:
             ray = import_module("ray")
             stack.enter_context(ray.init(address=address, logging_level="error"))
         stack.callback(servers.shutdown)
-        group = _Chief(servers, ray, threads)
+        group = _Chief(servers, ray, threads, is_local=address is None)
         stack.callback(group.stop_workers)
         yield group
 
@@ -60,9 +61,12 @@ class _Worker(ProcessGroup):
 
 
 class _Chief(_Worker):
-    def __init__(self, servers: gs.ParameterServer, ray: Any, threads: int | None) -> None:
+    def __init__(
+        self, servers: gs.ParameterServer, ray: Any, threads: int | None, is_local: bool
+    ) -> None:
         super().__init__(servers, 0)
-        self._ray, self._threads = ray, threads
+        self._ray, self._threads, self._is_local = ray, threads, is_local
+        self._own_gpu: Any = None
         self._others: list[Any] = []
 
     @property
@@ -73,8 +77,9 @@ class _Chief(_Worker):
         """The others get the data from here, and their weights from the servers."""
         bare = copy.copy(task)
         del bare.model, bare.optimizers, bare.group
+        gpus = self._share_gpus() if task.device.type == "cuda" else 0
         # Ray starts a task that was killed again, and that is then a replacement.
-        work = self._ray.remote(num_gpus=int(task.device.type == "cuda"), max_retries=-1)(_work)
+        work = self._ray.remote(num_gpus=gpus, max_retries=-1)(_work)
         arguments = self._ray.put(bare), self.replicas, step, self._threads
         self._others = [work.remote(rank, *arguments) for rank in range(1, self.size)]
 
@@ -85,6 +90,18 @@ class _Chief(_Worker):
     def stop_workers(self) -> None:
         while self._others:
             self._ray.cancel(self._others.pop(), force=True)
+        if self._own_gpu is not None:
+            self._ray.util.remove_placement_group(self._own_gpu)
+
+    def _share_gpus(self) -> float:
+        """The part of a GPU that each worker asks for, so that Ray finds room for them all."""
+        gpus = self._ray.cluster_resources().get("GPU") or self.size  # a cluster may yet grow
+        tenants = max(1, math.ceil((self.size - 1 + self._is_local) / gpus))
+        share = (10_000 // tenants) / 10_000  # Ray counts in ten thousandths
+        if self._is_local:  # Ray fills the first GPU first, and does not know that we are on it
+            self._own_gpu = self._ray.util.placement_group([{"GPU": share}])
+            self._own_gpu.wait()
+        return share
 
 
 def _work(
