@@ -52,11 +52,12 @@ def _look_up(name):
     op = getattr(getattr(aten, base), overload or "default")
     arguments = op._schema.arguments
     written = [(i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.is_write]
-    return base, op, written, torch.Tag.nondeterministic_seeded in op.tags
+    operands = [i for i, a in enumerate(arguments) if str(a.type) == "Tensor" and not a.kwarg_only]
+    return base, op, operands, written, torch.Tag.nondeterministic_seeded in op.tags
 
 
 def _run(name, /, *args, host_key="CPU", **kwargs):
-    base, op, places, is_random = _look_up(name)
+    base, op, operands, places, is_random = _look_up(name)
     if op.is_view or base in _ARRANGING or (host_key != "CPU" and base in _SPARSE_ARRANGING):
         return op.redispatch(
             torch.DispatchKeySet(getattr(torch.DispatchKey, host_key)), *args, **kwargs
@@ -64,22 +65,22 @@ def _run(name, /, *args, host_key="CPU", **kwargs):
     tensors, hosted = [], {}
 
     def to_host(x):
-        if isinstance(x, Tensor):
-            tensors.append(x)
-            if id(x) not in hosted:
-                hosted[id(x)] = x if x.is_cpu else _move(x, HOST)
-            return hosted[id(x)]
-        if isinstance(x, list | tuple):
-            return [*map(to_host, x)]
-        return torch.device("cpu") if isinstance(x, torch.device) else x
+        if not isinstance(x, Tensor):
+            return torch.device("cpu") if isinstance(x, torch.device) else x
+        tensors.append(x)
+        if id(x) not in hosted:
+            hosted[id(x)] = x if x.is_cpu else _move(x, HOST)
+        return hosted[id(x)]
 
     def to_device(x):
-        if isinstance(x, Tensor):
-            checks.check_dtype(x.dtype)
-            return originals[id(x)] if id(x) in originals else _move(x, index)
-        return type(x)(map(to_device, x)) if isinstance(x, list | tuple) else x
+        if not isinstance(x, Tensor):
+            return x
+        checks.check_dtype(x.dtype)
+        return originals[id(x)] if id(x) in originals else _move(x, index)
 
-    host_args, host_kwargs = to_host(args), {key: to_host(x) for key, x in kwargs.items()}
+    host_args, host_kwargs = _map(to_host, args), {k: _map(to_host, x) for k, x in kwargs.items()}
+    if any(isinstance(args[i], int | float) for i in operands):
+        op = op.overloadpacket  # Python is handed a number where torch had wrapped it in a tensor
     written = [args[i] if i < len(args) else kwargs.get(key) for i, key in places]
     written = [x for each in written for x in (each if isinstance(each, list) else [each])]
     written = [x for x in written if x is not None]
@@ -96,7 +97,11 @@ def _run(name, /, *args, host_key="CPU", **kwargs):
         elif _geometry(hosted[id(x)]) != geometry:
             _resize(x, hosted[id(x)])
     originals = {id(hosted[id(x)]): x for x in written}
-    return to_device(result)
+    return _map(to_device, result)
+
+
+def _map(function, x):
+    return type(x)(_map(function, y) for y in x) if isinstance(x, list | tuple) else function(x)
 
 
 def _move(x, index):

@@ -46,6 +46,6 @@ def float64_only_for_float64_weights():
         weights = (p for each in optimizers for g in each.param_groups for p in g["params"])
         return not checks.is_in_library() or any(p.dtype is torch.float64 for p in weights)
 
-    with mock.patch.object(gs.Optimizer, "add_param_group", add_param_group):
-        with checks.without_float64(unless=is_allowed):
-            yield
+    watch = mock.patch.object(gs.Optimizer, "add_param_group", add_param_group)
+    with watch, checks.without_float64(unless=is_allowed):
+        yield

@@ -49,13 +49,18 @@ def rotated_adam(
         outer = symmetric_product(rows, rows.mT)
         state[f"covariance_{i}"] = outer.lerp_(state[f"covariance_{i}"], beta2)
     if n == 0:
-        for i in axes:  # in float32, the solver may not converge on a singular matrix
-            vectors = torch.linalg.eigh(state[f"covariance_{i}"].double()).eigenvectors
-            state[f"basis_{i}"] = vectors.flip(-1).to(g.dtype)
+        for i in axes:
+            state[f"basis_{i}"] = _eigenvectors(state[f"covariance_{i}"])
     elif n % every == 0:
         turns = {i: basis.mT @ _renew_basis(state, i) for i, basis in bases.items()}
         state["exp_avg"] = _rotate(state["exp_avg"], turns)
     return u
+
+
+def _eigenvectors(x: Tensor) -> Tensor:
+    """The strongest first. In float32, the solver may not converge on a singular matrix."""
+    wide = (x if x.is_cuda else x.cpu()).double()  # not every device has float64
+    return torch.linalg.eigh(wide).eigenvectors.flip(-1).to(x.dtype).to(x.device)  # type: ignore[no-any-return]
 
 
 def _renew_basis(state: State, axis: int) -> Tensor:
