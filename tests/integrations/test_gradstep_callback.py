@@ -217,6 +217,16 @@ def test_each_batch_of_a_lot_gets_the_precision_and_the_transfer_hook(new_privac
     assert_equal(module.state_dict(), plain.state_dict())
 
 
+def test_an_epochs_mean_does_not_read_the_lots_for_their_sizes(new_privacy):
+    class Counting(Module):
+        def on_train_batch_end(self, *_):
+            self.log("step", float(self.global_step), on_epoch=True)
+
+    with pytest.raises(Exception, match="could not infer the batch_size"):
+        fit_privately(new_privacy(), trainer := new_trainer(), Counting)
+    assert trainer.global_step == 1
+
+
 class Telling(Module):
     def training_step(self, batch):
         self.log_dict({"train_loss": (loss := super().training_step(batch))})

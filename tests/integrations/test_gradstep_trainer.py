@@ -206,6 +206,7 @@ def test_a_budget_stops_the_run_in_order_and_no_raw_loss_is_told(new_privacy, tm
     [
         {"max_grad_norm": 1.0},
         {"gradient_accumulation_steps": 2},
+        {"fp16": True},
         {"include_num_input_tokens_seen": "all"},
         {"train_sampling_strategy": "sequential"},
     ],

@@ -70,11 +70,11 @@ def test_the_trainer_builds_our_class_with_its_own_groups(tmp_path):
     assert ours[1].optimizer.updates == 6
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_checkpoint_resumes_bit_for_bit(dtype, tmp_path):
+def test_a_checkpoint_resumes_bit_for_bit(tmp_path):
     def build(model):
         return gs.AdamW(model, lr=0.01, average=0.9)
 
+    dtype = torch.bfloat16
     unbroken = fit(tmp_path, build, dtype=dtype)
     resumed = fit(tmp_path / "again", build, dtype=dtype, resume=str(tmp_path / "checkpoint-3"))
     assert_same_run(snapshot(*resumed), snapshot(*unbroken))

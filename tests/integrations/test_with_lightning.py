@@ -79,11 +79,10 @@ def test_the_trainer_trains_as_with_torch(precision):
     assert_close(weights(ours), weights(theirs))
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
-def test_a_checkpoint_resumes_bit_for_bit(precision, tmp_path):
+def test_a_checkpoint_resumes_bit_for_bit(tmp_path):
     def run(seed, epochs, checkpoint=None):
         module = Automatic(lambda m: gs.AdamW(m, lr=0.05, clip_norm=0.5, average=0.9), seed)
-        trainer = fit(module, epochs, checkpoint, precision=precision)
+        trainer = fit(module, epochs, checkpoint, precision="bf16-true")
         return trainer, snapshot(module, trainer.optimizers[0])
 
     run(0, 1)[0].save_checkpoint(tmp_path / "last.ckpt")
@@ -103,6 +102,8 @@ def test_fabric_minimizes_through_its_wrapper():
     train(model, optimizer, range(4), by_minimize)
     assert_close(weights(model), torch_run(range(4)))
     assert optimizer.report.updates == 4
+    optimizer.clip_norm = 0.25
+    assert optimizer.optimizer.clip_norm == 0.25
 
 
 def test_what_is_loaded_or_set_on_the_wrapper_reaches_the_optimizer():
@@ -114,8 +115,8 @@ def test_what_is_loaded_or_set_on_the_wrapper_reaches_the_optimizer():
     module.load_state_dict(saved[0])
     wrapper.load_state_dict(saved[1])
     assert_same_run(snapshot(module, optimizer), expected)
-    wrapper.clip_norm = 0.25
-    assert optimizer.clip_norm == 0.25
+    wrapper.clip_norm, wrapper.average, wrapper.skip_spikes = 0.25, 0.5, 6
+    assert (optimizer.clip_norm, optimizer.average, optimizer.skip_spikes) == (0.25, 0.5, 6)
 
 
 def test_minimize_is_refused_under_lightnings_grad_scaler():

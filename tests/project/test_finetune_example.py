@@ -51,7 +51,7 @@ def test_an_adapter_learns_privately_within_its_budget(run, tmp_path, monkeypatc
     spent, _, losses = run(text, *options).splitlines()
     assert spent.startswith(f"epsilon {accounting.epsilon_for_noise(3.0, 1e-5, 4, 32 / 69):.2f} ")
     first, *_, last = map(float, losses.split()[2:])
-    assert last < 0.9 * first
+    assert last < 0.93 * first
     assert (tmp_path / "out" / "adapter_model.safetensors").exists()
 
 

@@ -7,6 +7,7 @@ calls the module's `training_step` on each of the lot's batches.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -28,12 +29,19 @@ _UNUSABLE_HOOKS = {
 }
 
 
+@dataclass(frozen=True)
+class HiddenLot:
+    """What hooks get as the batch. `self.log` would read a lot, to weight a mean by its size."""
+
+    open: Callable[[], Lot]
+
+
 @contextmanager
 def private_steps(trainer: Any, optimizer: Optimizer) -> Iterator[None]:
     _check_settings(trainer)
     strategy = trainer.strategy
     with (
-        wrapped(strategy, "batch_to_device", _move_unless_lot),
+        wrapped(strategy, "batch_to_device", _move_or_hide),
         wrapped(strategy, "training_step", partial(_step_on_lot, trainer, optimizer)),
         wrapped(strategy, "optimizer_step", _run_closure),
     ):
@@ -49,20 +57,23 @@ def check_loader(loader: Any) -> None:
         )
 
 
-def _move_unless_lot(move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-    return batch if isinstance(batch, Lot) else move(batch, *args, **kwargs)
+def _move_or_hide(move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+    return HiddenLot(lambda: batch) if isinstance(batch, Lot) else move(batch, *args, **kwargs)
 
 
 def _step_on_lot(
-    trainer: Any, optimizer: Optimizer, training_step: Callable[..., Any], lot: Lot, *args: Any
+    trainer: Any, optimizer: Optimizer, training_step: Callable[..., Any], lot: Any, *args: Any
 ) -> Tensor:
+    if not isinstance(lot, HiddenLot):
+        raise TypeError("a private training_step takes a batch, and not dataloader_iter")
+
     def losses(batch: Any) -> Any:
         batch = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch))
         output = training_step(batch, *args)
         return output["loss"] if isinstance(output, Mapping) else output
 
     with wrapped(trainer.lightning_module, "log", _refuse_to_log):
-        optimizer.minimize(losses, lot=lot)
+        optimizer.minimize(losses, lot=lot.open())
     # Lightning differentiates this, and shows it to callbacks. The true loss has had no noise.
     return torch.full((), math.nan, requires_grad=True)
 
