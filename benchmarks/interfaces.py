@@ -109,7 +109,8 @@ def averaged(shapes: list) -> Pair:
         with opt.averaged():
             pass
 
-    return Contestant(theirs), Contestant(own)
+    # A step comes first, since it leaves the average's last term for the next reader to add.
+    return Contestant(theirs, glue.minimize), Contestant(own, lambda: opt.minimize(feed.loss()))
 
 
 def step_and_report(shapes: list) -> Pair:

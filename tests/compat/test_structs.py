@@ -45,12 +45,16 @@ def test_a_snapshot_does_not_vouch_for_sizes_that_lie_elsewhere():
 
 
 def test_an_outline_has_the_leaves_of_a_survey_however_large_the_graph():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: 2 * x)
+
     cell, state, outline = nn.LSTMCell(3, 3), None, outliner()
     for length in range(60):
-        state = cell(torch.ones(3) if length else vector(1.0, 2.0, 3.0), state)
-        loss = state[0].sum()
-        words = memoryview(outline(loss.grad_fn)).cast("q").tolist()
-        assert words == [0, *map(id, survey([loss], True).foreign)]
+        state = cell(Double.apply(state[1]) if length else vector(1.0, 2.0, 3.0), state)
+        loss = state[0].sum() if length % 2 else Double.apply(state[0].sum())
+        (words, custom), found = outline(loss.grad_fn), survey([loss], True)
+        assert memoryview(words).cast("q").tolist() == [0, *map(id, found.foreign)]
+        assert custom[::-1] == found.custom
 
 
 def test_a_graph_that_changes_after_equal_ones_is_surveyed_again():

@@ -66,7 +66,7 @@ def may_be_written_again(gradient: torch.Tensor | None) -> bool:
     values = sparse_parts(gradient)[1] if gradient.is_sparse else gradient
     storage = values.untyped_storage()
     # This tensor and `storage` hold it, and for a sparse one its own values too.
-    return not storage.resizable() or storage_holders(values) > 2 + gradient.is_sparse
+    return not storage.resizable() or storage_holders([values])[0] > 2 + gradient.is_sparse
 
 
 def casts_to_fp16(node: Any) -> bool:

@@ -1,7 +1,7 @@
 """Parameters that are DTensors, as under FSDP2: each rank steps its shard, under one norm."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,12 @@ def is_sharded(tensor: Tensor | None) -> bool:
 
 
 def any_sharded(tensors: Sequence[Tensor]) -> bool:
-    return not set(map(type, tensors)) <= _PLAIN and any(map(is_sharded, tensors))
+    return not all_plain(tensors) and any(map(is_sharded, tensors))
+
+
+def all_plain(tensors: Iterable[Tensor]) -> bool:
+    """Whether none is of a subclass, but for `Parameter`."""
+    return set(map(type, tensors)) <= _PLAIN
 
 
 def local(tensor: Any) -> Any:

@@ -4,7 +4,7 @@ Each is looked up once. One that a new torch has dropped does not break the impo
 a slower equal, or raises when it is used.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from pkgutil import resolve_name
@@ -78,13 +78,12 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
-def storage_holders(tensor: Tensor) -> int:
-    """Grows by one with each tensor that shares its memory."""
-    return int(_storage_use_count(storage_id(tensor)))
+storage_id = find("._C:_storage_address", lambda tensor: tensor.untyped_storage()._cdata)
 
 
-def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+def storage_holders(tensors: Iterable[Tensor]) -> list[int]:
+    """For each, a number that grows by one with every tensor that shares its memory."""
+    return list(map(_storage_use_count, map(storage_id, tensors)))
 
 
 def share_hooks(original: Tensor, copy: Tensor) -> None:

@@ -31,6 +31,7 @@ class NodeLayout(NamedTuple):
     """Offsets in bytes, and the values to look for."""
 
     node: int  # in the Python object of a built-in node
+    custom_node: int  # and in that of a custom function
     edges: int  # in a node: where its vector of edges begins, and in the next word ends
     edge_size: int  # an edge begins with its node
     metadata: int  # in a node: where the description of its first output is
@@ -40,6 +41,7 @@ class NodeLayout(NamedTuple):
     python_class: int
     variable: int  # in a leaf's node: its `TensorImpl`
     python_object: int  # in that
+    context: int  # in a custom function's node: its Python object
 
 
 def _probe(look: Callable[[], T]) -> Callable[[], T | None]:
@@ -104,11 +106,21 @@ def node_layout() -> NodeLayout:
     dtype = next(
         2 * i for i, pair in enumerate(zip(*options, strict=True)) if pair == (_HALF, _FLOAT)
     )
+    custom, at_custom = id(root.next_functions[0][0]), _word(begin)
     return NodeLayout(
-        *(inside, edges, (end - begin) // 2, metadata, dtype, _HALF),
-        *(_word(at_leaf), _word(_word(begin))),
+        *(
+            inside,
+            _covering(custom, [at_custom], 64)[0],
+            edges,
+            (end - begin) // 2,
+            metadata,
+            dtype,
+            _HALF,
+        ),
+        *(_word(at_leaf), _word(at_custom)),
         variable=_covering(at_leaf, [leaf._cdata], 128)[0],
         python_object=_covering(leaf._cdata, [id(leaf)], 12)[0],
+        context=_covering(at_custom, [custom], 128)[0],
     )
 
 

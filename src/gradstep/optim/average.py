@@ -1,8 +1,10 @@
 """The weights to evaluate with, wherever they are held: what `averaged` and its twins read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
+from operator import gt, is_, itemgetter, sub
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from gradstep.step.players import Registry
 from gradstep.step.specs import precise_copy
 from gradstep.step.state import Entries
 from gradstep.step.strategy import Strategy
+
+_value = itemgetter(1)
 
 
 class Average:
@@ -103,21 +107,17 @@ class Average:
     def swapped_in(self, is_idle: bool) -> Iterator[None]:
         parameters = self._engine.parameters
         averages, shown = self._to_show(is_idle)
-        holders = {p: storage_holders(x) for p, x in averages.items() if shown[p] is x}
-        # Entering the block counts as one write.
-        versions = {p: version_of(p) + 1 for p in parameters.tensors if p in shown}
+        lent = list(compress(averages.items(), map(is_, averages.values(), shown.values())))
+        holders = storage_holders(map(_value, lent))
+        keep_writes = partial(self._keep_writes, averages, list(map(version_of, averages)))
         outer = self._in_model
         try:
             self._in_model = averages
-            with averaging.swapped(
-                parameters, shown, partial(self._keep_writes, averages, versions)
-            ):
+            with averaging.swapped(parameters, shown, keep_writes):
                 yield
         finally:
             self._in_model = outer
-            self._give_away(
-                {p: averages[p] for p in holders if storage_holders(averages[p]) > holders[p]}
-            )
+            self._give_away(compress(lent, map(gt, storage_holders(map(_value, lent)), holders)))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_twins": Registry[Twin]()}
@@ -130,18 +130,30 @@ class Average:
         self.before_step()  # the twins too need the live weights, which are about to be hidden
         self._engine.state.settle_others()
         averages = self._read(self._entries(is_idle))
-        shown = {tensor: averaging.as_dtype_of(tensor, x) for tensor, x in averages.items()}
+        shown = averaging.as_dtypes_of(averages)
         # Buffers get copies, so that a pass in training mode does not reach the live ones.
         for layer in self._engine.parameters.layers:
             for _, buffer in averaging.saved_buffers(layer):
                 shown[buffer] = shown.get(buffer, buffer).clone()
         return averages, shown
 
-    @torch.no_grad()
-    def _keep_writes(self, averages: dict[Tensor, Tensor], versions: dict[Tensor, int]) -> None:
+    def _keep_writes(self, averages: dict[Tensor, Tensor], versions: list[int]) -> None:
         """Writes to a copy reach the average too, as those of `update_bn` must."""
-        written = {p: averages[p] for p, version in versions.items() if version_of(p) != version}
-        for tensor, stored in (written | self.buffers.values()).items():
+        # Entering the block counts as one write.
+        writes = zip(averages.items(), map(sub, map(version_of, averages), versions), strict=True)
+        ours = self._engine.parameters.ids
+        written = {p: average for (p, average), count in writes if count != 1 and id(p) in ours}
+        if changed := written | self.buffers.values():
+            self._write_back(changed, written, averages)
+
+    @torch.no_grad()
+    def _write_back(
+        self,
+        changed: dict[Tensor, Tensor],
+        written: dict[Tensor, Tensor],
+        averages: dict[Tensor, Tensor],
+    ) -> None:
+        for tensor, stored in changed.items():
             if tensor in averages and tensor.device == stored.device:
                 is_same = tensor == averaging.as_dtype_of(tensor, averages[tensor])
                 if not is_same.all():
@@ -154,13 +166,13 @@ class Average:
                     self._gathered.get(parameter, {})["average"] = average.clone()
                     self.generation += 1
 
-    @torch.inference_mode(False)
-    def _give_away(self, kept: dict[Tensor, Tensor]) -> None:
+    def _give_away(self, kept: Iterable[tuple[Tensor, Tensor]]) -> None:
         """What the user has kept, such as a `state_dict`, must not move with the next update."""
-        for parameter, average in kept.items():
+        for parameter, average in kept:
             entry = self._engine.state.entries.get(parameter, {})
             if entry.get("average") is average:
-                entry["average"] = average.clone()
+                with torch.inference_mode(False):
+                    entry["average"] = average.clone()
 
     @torch.inference_mode(False)
     def _entries(self, is_idle: bool, with_masters: bool = False) -> Entries:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from operator import call, setitem
+from itertools import chain, repeat
+from operator import attrgetter, call, setitem
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from gradstep.step.parameters import Parameters
 
 # The parameters of each `averaged()` that is open, whichever optimizer opened it.
 open_swaps: dict[object, frozenset[int]] = {}
+_data, _kind = attrgetter("data"), attrgetter("dtype", "device")
 
 
 @contextmanager
@@ -32,39 +34,47 @@ def swapped(
     So nothing is copied, and one call, which Ctrl-C cannot part, puts everything back. FSDP keeps
     views of its shards, so those are written instead.
     """
-    token, shards = object(), list(filter(dtensor.is_sharded, values))
-    plain = [x for x in dict.fromkeys([*parameters.tensors, *values]) if _can_be_rebound(x)]
-    live_shards = [dtensor.local(shard).data.clone() for shard in shards]
+    token, tensors = object(), [*parameters.tensors, *values]
+    tensors, shards = list(dict(zip(map(id, tensors), tensors, strict=True)).values()), {}
+    if not dtensor.all_plain(tensors):
+        shards = {x: value for x, value in values.items() if dtensor.is_sharded(x)}
+        tensors = list(filter(_can_be_rebound, tensors))
+    rebound = {x: value for x, value in values.items() if x not in shards} if shards else values
+    writes = [dtensor.local(shard).data.copy_ for shard in shards]
     announce: list[Callable[[], Any]] = [
         partial(increment_versions, list(values)),
         torch.clear_autocast_cache,
     ]
-    undo: Iterator[Callable[[], Any]] = iter(
-        [
-            *(partial(setattr, tensor, "data", tensor.data) for tensor in plain),
-            *_reassignments(parameters.layers),
-            *map(partial, (dtensor.local(shard).data.copy_ for shard in shards), live_shards),
-            *announce,
-            partial(open_swaps.pop, token, None),
-            partial(dtensor.drop_gathered, shards),
-        ]
+    restore = [
+        *_reassignments(parameters.layers),
+        *map(partial, writes, [dtensor.local(shard).data.clone() for shard in shards]),
+        *announce,
+        partial(open_swaps.pop, token, None),
+        partial(dtensor.drop_gathered, list(shards)),
+    ]
+    undo = chain(
+        map(setattr, tensors, repeat("data"), list(map(_data, tensors))), map(call, restore)
     )
     try:
         try:
             open_swaps[token] = parameters.ids
-            for tensor, value in values.items():
-                if dtensor.is_sharded(tensor):
-                    dtensor.local(tensor).data.copy_(dtensor.local(value))
-                else:
-                    tensor.data = value
+            list(map(setattr, rebound, repeat("data"), rebound.values()))
+            list(map(call, writes, map(dtensor.local, shards.values())))
             list(map(call, announce))
-            dtensor.drop_gathered(shards)
+            dtensor.drop_gathered(list(shards))
             yield
             on_leaving()
         finally:
-            list(map(call, undo))
+            list(undo)
     finally:
-        list(map(call, undo))  # in case Ctrl-C came just before the first
+        list(undo)  # in case Ctrl-C came just before the first
+
+
+def as_dtypes_of(averages: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    """`as_dtype_of` for each."""
+    if list(map(_kind, averages)) == list(map(_kind, averages.values())):
+        return dict(averages)
+    return {tensor: as_dtype_of(tensor, average) for tensor, average in averages.items()}
 
 
 def as_dtype_of(tensor: Tensor, average: Tensor) -> Tensor:

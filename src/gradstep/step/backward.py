@@ -8,7 +8,7 @@ every `.grad` that is not ours is as it was.
 import inspect
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from itertools import repeat
 from operator import attrgetter, is_not
@@ -99,8 +99,10 @@ def differentiate(
     inputs = tuple(filter(requires_grad, graph.leaves)) if graph.foreign else ()
     try:
         if graph.custom or to_all_leaves:
-            inputs = () if to_all_leaves or may_hide(graph, tensors) else inputs
-            constants = scaling_constant_gradients(graph.custom if factor else (), factor or 1)
+            inputs = () if inputs and (to_all_leaves or may_hide(graph, tensors)) else inputs
+            constants = (
+                scaling_constant_gradients(graph.custom, factor) if factor else nullcontext()
+            )
             with _keeping_other_grads(graph, tensors, to_all_leaves), constants:
                 run_backward(scaled(loss, factor), retain_graph, inputs)
         elif inputs or not graph.foreign:
@@ -118,7 +120,8 @@ def may_hide(graph: Survey, tensors: list[Tensor]) -> bool:
     """
     if not graph.custom:
         return False
-    is_partial = len(graph.leaves) < sum(map(requires_grad, tensors))
+    count = len(graph.leaves)
+    is_partial = count < len(tensors) and count < sum(map(requires_grad, tensors))
     return is_partial or is_reentrant(graph)
 
 

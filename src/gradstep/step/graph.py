@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,27 +36,33 @@ class Survey:
     runs_python: bool  # in a custom function or a compiled region
 
 
+class _Walk(NamedTuple):
+    leaves: list[Tensor]
+    foreign: list[Tensor]
+    holds_fp16: bool  # as far as shows outside the nodes that run Python
+
+
 class Surveyor:
     """A loop builds the same graph at each step, and learning that is quicker than a survey."""
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
-        self._last: tuple[Any, Survey] | None = None
+        self._last: tuple[Any, _Walk] | None = None
 
     def survey(self, loss: Tensor, find_fp16: bool, ids: frozenset[int]) -> Survey:
-        root = loss.grad_fn
-        is_plain = root is not None and not isinstance(root, BackwardCFunction)
-        outline = self._outline(root) if is_plain and self._outline else None
+        if (root := loss.grad_fn) is None or self._outliner is None:
+            return survey([loss], find_fp16, ids)
+        outline, python_nodes = self._outliner(root)
         if self._last is not None and self._last[0] == (outline, find_fp16, ids):
-            return self._last[1]
-        found = survey([loss], find_fp16, ids)
+            return _conclude(self._last[1], python_nodes, find_fp16)
+        walk, python_nodes = _walk([loss], find_fp16, ids)
         # It keeps its leaves alive, so that their ids stay theirs. An input must not be kept.
-        is_lasting = outline is not None and all(isinstance(x, Parameter) for x in found.foreign)
-        self._last = ((outline, find_fp16, ids), found) if is_lasting else None
-        return found
+        is_lasting = all(isinstance(x, Parameter) for x in walk.foreign)
+        self._last = ((outline, find_fp16, ids), walk) if is_lasting else None
+        return _conclude(walk, python_nodes, find_fp16)
 
     @cached_property
-    def _outline(self) -> Callable[[Any], bytes | None] | None:
+    def _outliner(self) -> Callable[[Any], tuple[bytes, list[Any]]] | None:
         if self._backend == "eager" or backends.resolve("auto", torch.device("cpu")) != "numba":
             return None
         from gradstep.kernels.cpu.outline import outliner
@@ -68,10 +74,25 @@ class Surveyor:
 
 
 def survey(outputs: Iterable[Tensor], find_fp16: bool, ids: Collection[int] = ()) -> Survey:
+    return _conclude(*_walk(outputs, find_fp16, ids), find_fp16)
+
+
+def _conclude(walk: _Walk, python_nodes: list[Any], find_fp16: bool) -> Survey:
+    leaves, foreign, found = walk
+    if not python_nodes:
+        return Survey(leaves, foreign, python_nodes, found and find_fp16, False)
+    custom = [node for node in python_nodes if not is_compiled_region(node)]
+    found = find_fp16 and (found or any(saves_fp16(x) or casts_to_fp16(x) for x in python_nodes))
+    return Survey(leaves, foreign, custom, found, True)
+
+
+def _walk(
+    outputs: Iterable[Tensor], find_fp16: bool, ids: Collection[int]
+) -> tuple[_Walk, list[Any]]:
     nodes: list[Any] = []
     leaves: list[Tensor] = []
     foreign: list[Tensor] = []
-    custom, found, runs_python = [], False, False
+    python_nodes, found = [], False
     for output in outputs:
         if output.grad_fn is not None:
             nodes.append(output.grad_fn)
@@ -86,9 +107,7 @@ def survey(outputs: Iterable[Tensor], find_fp16: bool, ids: Collection[int] = ()
             continue
         if kind not in _KEEP_DTYPE:
             if isinstance(node, BackwardCFunction):
-                runs_python = True
-                custom += [] if is_compiled_region(node) else [node]
-                found = found or (find_fp16 and (saves_fp16(node) or casts_to_fp16(node)))
+                python_nodes.append(node)
             if find_fp16 and not found:
                 for output in outputs_of(node):
                     found = found or output.dtype is torch.float16
@@ -96,4 +115,4 @@ def survey(outputs: Iterable[Tensor], find_fp16: bool, ids: Collection[int] = ()
             if child not in seen:
                 seen.add(child)
                 nodes.append(child)
-    return Survey(leaves, foreign, custom, found and find_fp16, runs_python)
+    return _Walk(leaves, foreign, found), python_nodes

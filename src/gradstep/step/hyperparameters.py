@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -30,11 +31,13 @@ class GroupSpec(NamedTuple):
 
     def columns(self) -> dict[str, StateSpec]:
         """The tensors that a kernel may walk beside a weight, in the order of its columns."""
-        return {spec.name: spec for spec in (MASTER, AVERAGE, *map(StateSpec, self.rule.states))}
+        return dict(_columns(self.rule.states))
 
     def shaped(self, parameter: Tensor) -> dict[str, ShapedSpec]:
         """What the rule's tensor functions keep for a parameter."""
-        states = filter(None, (call.callee.state for call in self.trace().calls))
+        if not (calls := self.trace().calls):
+            return {}
+        states = filter(None, (call.callee.state for call in calls))
         shapes = (item for state in states for item in state(tuple(parameter.shape)).items())
         taken = {"step", MASTER.name, AVERAGE.name, GRADIENT.name, *self.rule.arguments}
         specs = {}
@@ -53,6 +56,11 @@ class GroupSpec(NamedTuple):
                 "gs.MuonAdamW does."
             )
         self.shaped(parameter)
+
+
+@cache
+def _columns(states: tuple[str, ...]) -> dict[str, StateSpec]:
+    return {spec.name: spec for spec in (MASTER, AVERAGE, *map(StateSpec, states))}
 
 
 class Hyperparameters(NamedTuple):

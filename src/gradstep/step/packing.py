@@ -42,7 +42,7 @@ def can_be_cut(parameter: Tensor) -> bool:
 
 
 def held(entry: Mapping[str, Any], rule: Rule) -> Names:
-    return tuple(name for name, _ in rule.kinds if is_coded(entry.get(name)))
+    return tuple([name for name, _ in rule.kinds if is_coded(entry.get(name))])
 
 
 def check_unedited(entry: Mapping[str, Any], rule: Rule, owner: str) -> None:
@@ -77,6 +77,8 @@ def scale_specs(rule: Rule, names: Names) -> dict[str, StateSpec]:
 def specs_held(entry: Mapping[str, Any], group: GroupSpec) -> dict[str, StateSpec]:
     """The specs of all that a kernel may walk, for the form that this entry has."""
     names, master = held(entry, group.rule), [EXTRA_BITS] * is_coded(entry.get("master"))
+    if not (names or master):
+        return group.columns()
     codes = code_specs(group.rule, names) | {spec.name: spec for spec in master}
     return group.columns() | codes | scale_specs(group.rule, names)
 

@@ -73,6 +73,9 @@ class Placeholders:
         return self._place(parameters, wanted)
 
     def _place(self, parameters: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+        if len(self._made) == len(wanted) == len(self._rows) and all(wanted):  # as most often
+            set_grads(parameters, self._rows)
+            return list(self._rows)
         shown = [each if here else None for each, here in zip(self._rows, wanted, strict=True)]
         if any(map(is_, compress(shown, wanted), repeat(None))):
             raise ValueError("a parameter has no placeholder yet")

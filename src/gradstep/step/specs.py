@@ -14,6 +14,7 @@ from gradstep.compat import dtensor
 from gradstep.kernels import checks, recoding
 from gradstep.kernels.element import HALF, new_like, working_dtype
 from gradstep.kernels.trace import BLOCK
+from gradstep.step.huge_pages import on_huge_pages
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class StateSpec:
         return self.empty(weight).fill_(self.start)
 
     def empty(self, weight: Tensor) -> Tensor:
-        return torch.empty_like(weight, dtype=self.dtype(weight))
+        return on_huge_pages(torch.empty_like(weight, dtype=self.dtype(weight)))
 
     def dtype(self, weight: Tensor) -> torch.dtype:
         return working_dtype(weight.dtype)
@@ -164,7 +165,7 @@ GRADIENT = StateSpec("gradient")  # in a checkpoint from between backward and st
 
 def precise_copy(weight: Tensor, master: Tensor | None) -> Tensor:
     """In float32 or wider. As in the kernels, a master counts where it rounds to its weight."""
-    copy = new_like(weight).copy_(weight)
+    copy = on_huge_pages(new_like(weight)).copy_(weight)
     if master is not None and master.shape == weight.shape and not master.is_floating_point():
         recoding.extend(*map(dtensor.local, (weight, master.to(weight.device), copy)))
     elif master is not None and master.shape == weight.shape:

@@ -7,8 +7,8 @@ cost a pass over memory, or a wait for the device to learn whether the user has 
 """
 
 from collections.abc import Sequence
-from itertools import compress
-from operator import attrgetter, is_
+from itertools import compress, repeat
+from operator import attrgetter, is_, is_not
 from typing import Any
 
 import torch
@@ -174,7 +174,9 @@ class Window:
             self._mark_real(gradients)
             ours = [tensor is not None for tensor in self.shown]
             return restore_grads(compress(parameters, ours), compress(self.shown, ours))
-        wanted = [t is not None and i not in self._foreign for i, t in enumerate(gradients.tensors)]
+        wanted = list(map(is_not, gradients.tensors, repeat(None)))
+        for i in self._foreign:
+            wanted[i] = False
         self.shown = self._placeholders.place(parameters, wanted, self._lookup)
 
     def _mark_real(self, gradients: Gradients) -> None:

@@ -71,7 +71,7 @@ def _checked(
             count = (NOT_NEGATIVE if key == "step" else FINITE).check(
                 f"the saved {key} of {name}", value
             )
-            entry[key] = torch.tensor(count, dtype=torch.float64)
+            entry[key] = torch.scalar_tensor(count, dtype=torch.float64, device="cpu")
         elif (spec := specs.get(key)) is None:
             entry[key] = copy.deepcopy(value)  # the user's own
         else:

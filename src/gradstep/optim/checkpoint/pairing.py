@@ -167,4 +167,5 @@ def _is_readable(x: Tensor) -> bool:
 
 def _sample(weight: Tensor) -> str:
     flat = weight.detach().flatten()
-    return " ".join(map(str, flat[:: max(1, len(flat) // _SAMPLES)][:_SAMPLES].tolist()))
+    stride = max(1, flat.numel() // _SAMPLES)
+    return " ".join(map(repr, flat[: stride * _SAMPLES : stride].tolist()))
