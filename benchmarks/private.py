@@ -7,6 +7,7 @@ most during a step, weights and optimizer state included.
 import argparse
 import copy
 import logging
+import re
 import statistics
 import timeit
 import warnings
@@ -14,7 +15,7 @@ import warnings
 import torch
 import torch.nn.functional as F
 from opacus import PrivacyEngine
-from private_models import GENERAL_MODELS, MODELS, OTHER_MODELS
+from private_models import GENERAL_MODELS, MODELS, OTHER_MODELS, STOCK_MODELS
 from race import Contestant, duration, print_header, print_row, race
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -93,6 +94,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--other", action="store_true", help="models that nothing was tuned on")
     parser.add_argument("--general", action="store_true", help="models with no fast path")
+    parser.add_argument("--stock", action="store_true", help="Hugging Face's, timm's and torch's")
+    parser.add_argument("--only", default="", help="the models whose names match this pattern")
     parser.add_argument("--seconds", type=float, default=10, help="for each model")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
@@ -106,13 +109,18 @@ def main() -> None:
     times = race({name: Contestant(make) for name, make in makers.items()}, seconds=2)
     print("4M noise values:", *(f"{name} {duration(time)};" for name, time in times.items()), "\n")
 
-    titles = "model", "non-private", "Opacus's best", "gradstep", "ratio", "limit", "peak memory"
-    print_header(*titles)
+    titles = "model", "non-private", "Opacus's best", "gradstep", "ratio", "limit"
+    print_header(*titles, "in non-private steps", "peak memory")
     ratios = []
-    models = GENERAL_MODELS if arguments.general else OTHER_MODELS if arguments.other else MODELS
-    for name, build in models.items():
+    flags = dict(general=GENERAL_MODELS, other=OTHER_MODELS, stock=STOCK_MODELS)
+    models = next((each for flag, each in flags.items() if getattr(arguments, flag)), MODELS)
+    for name in filter(re.compile(arguments.only).search, models):
         torch.manual_seed(0)
-        model, x = build()
+        try:
+            model, x = models[name]()
+        except (ImportError, RuntimeError) as error:  # timm needs a torchvision that fits torch
+            print(f"{name} cannot be built: {error!s:.100}")
+            continue
         y = torch.randint(10, (len(x),))
         memory = peak_bytes(ours, model, x, y) / peak_bytes(plain, model, x, y)
         contestants = {make.__name__: make(copy.deepcopy(model), x, y) for make in (plain, ours)}
@@ -120,17 +128,19 @@ def main() -> None:
             try:
                 (contestant := opacus(copy.deepcopy(model), x, y, mode)).run()
                 contestants[mode] = contestant
-            except (RuntimeError, NotImplementedError, ValueError) as error:
+            except Exception as error:
                 print(f"Opacus's mode {mode} cannot run {name}: {error!s:.100}")
         times = race(finalists(contestants), arguments.seconds)
         limit, own = times.pop("plain"), times.pop("ours")
-        best = min(times, key=times.get)
-        ratios.append(times[best] / own)
-        print_row(
-            *(name, duration(limit), f"{duration(times[best])} ({best})", duration(own)),
-            *(f"{ratios[-1]:.2f}x", f"{times[best] / limit:.2f}x", f"{memory:.2f}x"),
-        )
-    print(f"\ngeometric mean: {statistics.geometric_mean(ratios):.2f}x")
+        peer = "none runs", "", ""
+        if best := min(times, key=times.get, default=None):
+            ratios.append(times[best] / own)
+            time = f"{duration(times[best])} ({best})"
+            peer = time, f"{ratios[-1]:.2f}x", f"{times[best] / limit:.2f}x"
+        cells = duration(limit), peer[0], duration(own), *peer[1:], f"{own / limit:.2f}"
+        print_row(name, *cells, f"{memory:.2f}x")
+    if ratios:
+        print(f"\ngeometric mean: {statistics.geometric_mean(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -53,7 +53,9 @@ class Engine:
         graph = Graph(upcast(losses) * self.bound.scale, weights)
         batch_layout = self.clipper.survey(graph, [self.model])
         totals = {i: upcast(torch.zeros(p.shape, dtype=p.dtype)) for i, p in enumerate(weights)}
-        self.clipper.clip(graph, batch_layout, self.bound, retain_graph=False).add_to(totals)
+        clipped = self.clipper.clip(graph, batch_layout, self.bound, retain_graph=False)
+        clipped.add_to(totals)
+        self.slow = clipped.slow
         return [total.double() for total in totals.values()]
 
 
@@ -71,7 +73,7 @@ class Recorder(gs.Optimizer):
         for lot in self.privacy.loader(dataset, **options):
             FORMS[form](self, function, lot)
         weights = [p for p in self.param_groups[0]["params"] if p.requires_grad]
-        return [self.state[p]["last"].double() * len(dataset) for p in weights]
+        return [self.state[p]["last"].cpu().double() * len(dataset) for p in weights]
 
 
 def loop_over(opt, function, lot):
@@ -103,14 +105,17 @@ def slow_path(expected):
     assert sum("no fast path" in str(each.message) for each in caught) == expected
 
 
-def check_against_loop(model, losses_of, *batch, slow=False, per_tensor=False, tolerance=1e-5):
+def check_against_loop(
+    model, losses_of, *batch, slow=False, per_tensor=False, tolerance=1e-5, with_checks=True
+):
     """With a bound that clips about half. Later batches go by what the first one's probe found."""
     examples = list(example_gradients(model, losses_of, *batch))
     clip = torch.stack([norm(example) for example in examples]).nanmedian().item()
     clip /= len(examples[0]) ** 0.5 if per_tensor else 1
-    with slow_path(slow):
-        found = private_sum(model, losses_of, *batch, clip=clip, per_tensor=per_tensor)
-    assert_near(found, clipped_sum(examples, clip, per_tensor), tolerance)
+    if with_checks:
+        with slow_path(slow):
+            found = private_sum(model, losses_of, *batch, clip=clip, per_tensor=per_tensor)
+        assert_near(found, clipped_sum(examples, clip, per_tensor), tolerance)
     engine, size = Engine(model, clip, per_tensor), len(examples)
     for part in slice(size), slice(1, size), slice(size - 2, size), slice(1):
         found = engine.sum_of(losses_of(model, *(x[part] for x in batch)))
@@ -118,6 +123,7 @@ def check_against_loop(model, losses_of, *batch, slow=False, per_tensor=False, t
             assert_near(found, expected, tolerance)
         else:
             assert norm(found) == 0
+        assert slow or len(examples[part]) == 1 or not engine.slow
 
 
 class Net(nn.Module):

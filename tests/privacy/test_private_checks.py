@@ -54,11 +54,6 @@ def assert_refused(model, losses_of, *arguments, match="examples mix", **options
     assert_identical(model.state_dict(), before)
 
 
-@pytest.fixture
-def no_random_trials(monkeypatch):
-    monkeypatch.setattr(checker, "SHARE_OF_TIME", 1e-12)
-
-
 # Mixing outside autograd
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 
 import gradstep as gs
 from gradstep.privacy import gaussian
-from gradstep.privacy.randomness import Stream
+from gradstep.privacy.randomness import Stream, box_muller
 
 DELTA = 1e-5
 DATA = torch.linspace(-9, 9, 160).sin().view(40, 4)
@@ -90,6 +90,30 @@ def test_the_series_agree_with_the_maths_library_far_into_the_tail():
     expected = torch.cat([radius * angle.sin(), radius * angle.cos() * (2 * (angles & 1) - 1)])
     torch.testing.assert_close(values.double(), expected, rtol=0, atol=3e-6)
     assert values.abs().max() > 9
+    on_a_device = box_muller(torch.cat([radii.view(torch.int32), angles])[None])[0]
+    torch.testing.assert_close(on_a_device.double(), expected, rtol=0, atol=3e-6)
+
+
+@pytest.mark.threaded
+def test_the_number_of_threads_changes_no_bit_of_the_noise():
+    def draw():
+        stream, parts = Stream(1, "noise", 1), [torch.zeros(5 * 2**16 + 6), torch.zeros(10)]
+        for part in parts:
+            stream.add_noise(part, 1)
+        return torch.cat(parts)
+
+    threads, shared = torch.get_num_threads(), draw()
+    torch.set_num_threads(1)
+    alone = draw()
+    torch.set_num_threads(threads)
+    assert shared.equal(alone) and shared.all() and not shared[-10:].equal(shared[:10])
+
+
+@pytest.mark.threaded
+def test_an_error_on_a_thread_leaves_no_sum_without_noise(monkeypatch):
+    monkeypatch.setattr(gaussian, "add_noise", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Stream(1, "noise", 1).add_noise(torch.zeros(2**18), 1)
 
 
 def test_each_example_is_drawn_independently_at_the_rate():
@@ -266,10 +290,10 @@ def test_a_ledger_with_no_names_of_runs_loads():
     assert privacy.epsilon(DELTA) == true_epsilon((0.25, 2, 5))
 
 
-@pytest.mark.parametrize("epsilon", [0.1, 3, 100])
-def test_calibration_never_overspends(epsilon):
-    noise = gs.Privacy.for_budget(epsilon, DELTA, 100, examples=1000, lot_size=50, clip=1).noise
-    assert 0.98 * epsilon < true_epsilon((0.05, noise, 100)).expected <= epsilon
+@pytest.mark.parametrize(("epsilon", "lot_size"), [(0.1, 50), (3, 50), (100, 1000)])
+def test_calibration_never_overspends(epsilon, lot_size):
+    noise = gs.Privacy.for_budget(epsilon, DELTA, 100, 1000, lot_size, clip=1).noise
+    assert 0.98 * epsilon < true_epsilon((lot_size / 1000, noise, 100)).expected <= epsilon
 
 
 @pytest.mark.parametrize("per_tensor", [False, True])

@@ -1,7 +1,9 @@
 """Each kind of layer and each use of a weight, against a loop over examples."""
 
+import itertools
 import math
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,9 +23,11 @@ from private_support import (
 )
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gradstep as gs
+from gradstep.privacy.per_example import clipping, node_replay
 from gradstep.privacy.per_example.convolution_kernel import correlate
 
 
@@ -50,6 +54,61 @@ def frozen_norm(channels):
 
 def attend(m, x):
     return m.attention(m.first(x), x, x, need_weights=False)[0]
+
+
+def use_parts(m, x):
+    first, second = m.w[1].chunk(2, 1)
+    h = F.linear(x @ m.w[0], m.w.transpose(1, 2)[-1]).tanh()
+    return torch.cat([h @ first, h @ second], 2) @ m.w.unbind()[0] + m.w[2, 3]
+
+
+def read_rows(m, x):
+    a, b = x.argmax(2) % 4, x.argmin(2) % 3
+    first = m.t.index_select(0, a.flatten()).view(len(x), 2, 3, 5)[:, :, 0]
+    return x * (m.t[a, b - 3] + m.t[a].sum(2) + first + m.t[:, 0][a])
+
+
+def add_relative_bias(m, x):
+    distances = torch.arange(5)[:, None] - torch.arange(5)
+    bias = m.t[distances.flatten() + 4].view(5, 5, 2).permute(2, 0, 1).contiguous()[None]
+    causal = torch.where(distances >= 0, bias + 1, -3)
+    return x + causal + torch.where(x > 0, 0, bias.flatten(1).view(1, 2, 5, 5))
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context, gain, x, w):
+        context.gain = gain
+        context.save_for_backward(x, w)
+        return gain * x @ w
+
+    @staticmethod
+    def backward(context, g):
+        x, w = context.saved_tensors
+        g = g * context.gain
+        return None, g @ w.T, x.flatten(0, 1).T @ g.flatten(0, 1)
+
+
+class KeptAside(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, w):
+        context.x = x
+        return x @ w
+
+    @staticmethod
+    def backward(context, g):
+        return None, (context.x[..., None] * g[:, None]).sum(0)
+
+
+class SavedFlipped(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, w):
+        context.save_for_backward(x.flip(0))
+        return x @ w
+
+    @staticmethod
+    def backward(context, g):
+        return None, context.saved_tensors[0].flip(0).T @ g
 
 
 FAST = {
@@ -161,38 +220,112 @@ FAST = {
         lambda: Net(lambda m, x: m.b(m.a(x)[0]), a=nn.LSTM(5, 4, batch_first=True), b=linear(4, 2)),
         (3, 5),
     ),
-}
-SLOW = {
-    "PReLU": (lambda: nn.Sequential(linear(), nn.PReLU(), linear()), (5,)),
     "einsum": (
         lambda: Net(
-            lambda m, x: torch.einsum("bij,ijk->bik", m.a(x), m.w),
-            a=linear(),
-            w=torch.randn(3, 5, 2),
+            lambda m, x: torch.einsum("bij,ijk->bik", torch.einsum("bti,oi->bto", x, m.v), m.w),
+            v=torch.randn(4, 5),
+            w=torch.randn(3, 4, 2),
         ),
         (3, 5),
     ),
     "weight on the left": (lambda: Net(lambda m, x: m.a((m.a.weight @ x.T).T), a=linear()), (5,)),
+    "parts of a weight": (lambda: Net(use_parts, w=torch.randn(3, 5, 5) / 3), (2, 5)),
+    "parts that overlap": (
+        lambda: Net(lambda m, x: (x @ m.w[:5]).tanh() @ m.w[-5:, ::2], w=torch.randn(7, 5) / 3),
+        (5,),
+    ),
+    "rows of a table": (lambda: Net(read_rows, t=torch.randn(4, 3, 5)), (2, 5)),
+    "a relative bias": (lambda: Net(add_relative_bias, t=torch.randn(9, 2)), (2, 5, 5)),
 }
+# These have no function of their own, but their nodes give every example's gradient in one call.
+BROADCAST = {
+    "PReLU": (lambda: nn.Sequential(linear(), nn.PReLU(), linear()), (5,)),
+    "a quotient and a power": (
+        lambda: Net(
+            lambda m, x: (x / m.a).sigmoid() ** m.b, a=1 + torch.rand(5), b=torch.rand(3, 1)
+        ),
+        (3, 5),
+    ),
+}
+SLOW = {
+    "bilinear": (
+        lambda: Net(lambda m, x: m.b(m.a(x), x), a=linear(), b=nn.Bilinear(5, 5, 2)),
+        (5,),
+    ),
+    "a custom function": (
+        lambda: Net(lambda m, x: Product.apply(0.5, m.a(x), m.w), a=linear(), w=torch.randn(5, 6)),
+        (3, 5),
+    ),
+    "one that keeps its input on the side": (
+        lambda: Net(lambda m, x: KeptAside.apply(x, m.w), w=torch.randn(5, 2)),
+        (5,),
+    ),
+    "one that saves its input in another order": (
+        lambda: Net(lambda m, x: SavedFlipped.apply(x, m.w), w=torch.randn(5, 2)),
+        (5,),
+    ),
+}
+LAYERS = FAST | BROADCAST | SLOW
 
 
-@pytest.mark.parametrize("per_tensor", [False, True])
-@pytest.mark.parametrize("name", FAST | SLOW)
-def test_layers(name, per_tensor):
-    make, shape = (FAST | SLOW)[name]
-    x = torch.randn(6, *shape)
-    check_against_loop(make(), squares, x, slow=name in SLOW, per_tensor=per_tensor, tolerance=1e-4)
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name):
+    make, shape = LAYERS[name]
+    check = partial(check_against_loop, make(), squares, torch.randn(6, *shape), tolerance=1e-4)
+    check = partial(check, slow=name in SLOW)
+    check()
+    check(per_tensor=True, with_checks=name in ("linear", "weight and spectral norm"))
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf])
-@pytest.mark.parametrize("name", [name for name in FAST | SLOW if name != "checkpointed"])
+@pytest.mark.parametrize("name", [x for x in LAYERS if x != "checkpointed" and "side" not in x])
 def test_an_example_that_is_not_finite_counts_as_zero(name, fault):
-    make, shape = (FAST | SLOW)[name]
+    make, shape = LAYERS[name]
     x = torch.randn(6, *shape)
     x[2] = fault
-    original = x.clone()
-    check_against_loop(make(), squares, x, slow=name in SLOW, tolerance=1e-4)
+    original, options = x.clone(), dict(slow=name not in FAST, with_checks=math.isnan(fault))
+    check_against_loop(make(), squares, x, tolerance=1e-4, **options)
     torch.testing.assert_close(x, original, equal_nan=True, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["reused", "frames", "a relative bias", "attention", *SLOW])
+def test_with_no_room_to_hold_terms_they_are_made_again(name, monkeypatch):
+    monkeypatch.setattr(clipping, "ROOM", 0)
+    monkeypatch.setattr(node_replay, "_ROOM", 0)
+    make, shape = LAYERS[name]
+    x = torch.randn(6, *shape)
+    x[2] = math.nan if name in FAST else 1
+    check_against_loop(make(), squares, x, slow=name in SLOW, tolerance=1e-4)
+
+
+def test_a_second_pass_that_differs_cannot_pass_the_bound(monkeypatch):
+    monkeypatch.setattr(clipping, "ROOM", 0)
+    model, gains = linear(), itertools.count(1)
+    y = model(torch.randn(2, 5))
+    y.register_hook(lambda gradient: gradient * next(gains))
+    found = Engine(model, 0.01).sum_of(y.square().sum(1) * torch.tensor([1, 0]))
+    assert norm(found) == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("name", ["PReLU", "bilinear", "a custom function"])
+def test_the_general_path_is_linear_in_the_batch(name):
+    class Counting(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and not operation.is_view:
+                self.elements += result.numel()
+            return result
+
+    make, shape = LAYERS[name]
+    engine, work = Engine(model := make(), 1), []
+    for size in 40, 40, 10:  # the first is probed
+        losses = squares(model, torch.randn(size, *shape))
+        with Counting() as counting:
+            engine.sum_of(losses)
+        work.append(counting.elements)
+    assert work[1] <= 4 * work[2]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -208,7 +341,7 @@ def test_convolutions_of_odd_shapes(seed):
     sides = [(k - 1) * d + draw.randint(5, 7) for k, d in zip(kernel, dilation, strict=True)]
     x = torch.randn(4, *sides, channels[0]).movedim(-1, 1)
     dtype = torch.float64 if seed % 5 == 0 else torch.float32  # which unfolds, as a GPU does
-    check_against_loop(model.to(dtype), squares, x.to(dtype), tolerance=1e-4)
+    check_against_loop(model.to(dtype), squares, x.to(dtype), tolerance=1e-4, with_checks=False)
 
 
 @pytest.mark.parametrize(
@@ -465,12 +598,8 @@ def test_a_complex_filter():
     check_against_loop(Net(forward, w=torch.randn(5, 2)), squares, torch.randn(6, 8), slow=True)
 
 
-def test_common_models_are_probed_once(monkeypatch):
-    probes, probe = [], gs.privacy.per_example.batch_layout.probe
-    monkeypatch.setattr(
-        gs.privacy.per_example.batch_layout, "probe", lambda graph: probes.append(1) or probe(graph)
-    )
-    for name, (make, shape) in FAST.items():
+def test_common_models_are_probed_once(probes):
+    for name, (make, shape) in (FAST | BROADCAST).items():
         model, _ = make(), probes.clear()
         engine = Engine(model, 1)
         for size in 7, 7, 4:
@@ -487,9 +616,7 @@ def test_a_hook_on_a_parameter_is_honoured():
 
 
 def test_a_new_layer_kind_is_one_function(monkeypatch):
-    monkeypatch.setattr(
-        gs.privacy.per_example.layers, "KINDS", dict(gs.privacy.per_example.layers.KINDS)
-    )
+    monkeypatch.setitem(gs.privacy.per_example.site.KINDS, "PreluKernelBackward0", None)
 
     @gs.privacy.layer_kind("PreluKernelBackward0")
     def prelu(site):
@@ -497,4 +624,6 @@ def test_a_new_layer_kind_is_one_function(monkeypatch):
             below_zero = site.node._saved_self.clamp(max=0)
             return lambda gradient: site.summed(gradient * below_zero)
 
-    check_against_loop(nn.Sequential(linear(), nn.PReLU(5)), squares, torch.randn(6, 5))
+    x = torch.randn(6, 5)
+    x[1] = math.nan  # which would send the general path through the whole graph
+    check_against_loop(nn.Sequential(linear(), nn.PReLU(5)), squares, x)

@@ -56,15 +56,12 @@ def test_language_models(make, examples):
     tokens, mask = torch.randint(11, (examples, LENGTH)), torch.ones(examples, LENGTH).long()
     mask[1, 4:] = 0
     losses_of = lambda *arguments: token_losses(*arguments).sum(1)  # noqa: E731
-    check_against_loop(make().eval(), losses_of, tokens, mask, tolerance=1e-4)
+    options = dict(tolerance=1e-4, with_checks=examples == LENGTH)
+    check_against_loop(make().eval(), losses_of, tokens, mask, **options)
 
 
 @pytest.mark.parametrize("make", [gpt2, llama, lora, bert])
-def test_batches_of_other_sizes_and_lengths_are_not_probed_again(make, monkeypatch):
-    probes, probe = [], gs.privacy.per_example.batch_layout.probe
-    monkeypatch.setattr(
-        gs.privacy.per_example.batch_layout, "probe", lambda graph: probes.append(1) or probe(graph)
-    )
+def test_batches_of_other_sizes_and_lengths_are_not_probed_again(make, probes):
     model = make().eval()
     engine = Engine(model, clip=0.5)
     losses_of = lambda *arguments: token_losses(*arguments).sum(1)  # noqa: E731
@@ -105,6 +102,7 @@ def test_bert_as_a_classifier():
     check_against_loop(model, class_losses, tokens, labels, tolerance=1e-4)
 
 
+@pytest.mark.filterwarnings("error:.*no fast path")
 def test_resnet_18_with_its_batch_norm_in_eval_mode():
     """Case 51."""
     sizes = dict(embedding_size=4, hidden_sizes=[4, 4, 8, 8], depths=[2] * 4, layer_type="basic")
@@ -136,7 +134,7 @@ def sum_over_texts(model, losses_of, texts):
     return clipped_sum(examples, 0.5)
 
 
-@pytest.mark.filterwarnings("ignore:.*no fast path")
+@pytest.mark.filterwarnings("error:.*no fast path")
 @pytest.mark.parametrize("form", FORMS)
 def test_t5_on_padded_texts(form):
     def losses_of(model, tokens):
@@ -148,7 +146,26 @@ def test_t5_on_padded_texts(form):
     function = lambda batch: losses_of(model, batch["input_ids"])  # noqa: E731
     found = Recorder(model, 6, 0.5).sum_of(function, texts, form, collate_fn=pad)
     assert_near(found, sum_over_texts(model, losses_of, texts), 1e-4)
-    Recorder(model.train(), 6, 0.5).sum_of(function, texts, form, collate_fn=pad)  # with dropout
+    if form == "minimize":  # with dropout
+        Recorder(model.train(), 6, 0.5).sum_of(function, texts, collate_fn=pad)
+
+
+def test_whisper_has_fast_paths_and_is_probed_once(probes):
+    sizes = dict(layers=1, attention_heads=2, ffn_dim=8)
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+    sizes |= dict(num_mel_bins=4, d_model=8, max_source_positions=5, max_target_positions=8)
+    config = hf.WhisperConfig(**sizes, **TOKENS, pad_token_id=0, decoder_start_token_id=1)
+    engine = Engine(model := hf.WhisperForConditionalGeneration(config).eval(), 0.5)
+
+    def losses_of(model, sound, tokens):
+        logits = model(sound, decoder_input_ids=tokens).logits
+        return F.cross_entropy(logits.mT, tokens, reduction="none").sum(1)
+
+    for examples, length in (5, 4), (3, 7):
+        batch = torch.randn(examples, 4, 10), torch.randint(11, (examples, length))
+        expected = clipped_sum(example_gradients(model, losses_of, *batch), 0.5)
+        assert_near(engine.sum_of(losses_of(model, *batch)), expected, 1e-4)
+    assert len(probes) == 1 and not engine.slow
 
 
 @pytest.mark.parametrize("collate", [None, pad])
@@ -193,7 +210,7 @@ def test_llama_on_one_packed_row_is_refused(form):
         Recorder(model, 5, 1).sum_of(function, torch.randint(11, (5, 4)), form)
 
 
-@pytest.mark.filterwarnings("ignore:.*no fast path")
+@pytest.mark.filterwarnings("error:.*no fast path")
 def test_a_recommender_on_bags_of_items():
     def losses_of(model, items, offsets=None):
         return F.softplus(model.head(model.bags(items, offsets)))[:, 0]

@@ -6,7 +6,7 @@ sums their clipped gradients (`per_example/`), and `mechanism` adds the noise an
 """
 
 from gradstep.privacy.accounting import epsilon_for_noise, noise_for_budget
-from gradstep.privacy.per_example.layers import Site, layer_kind
+from gradstep.privacy.per_example.site import Site, layer_kind
 from gradstep.privacy.privacy import Privacy
 
 __all__ = ["Privacy", "Site", "epsilon_for_noise", "layer_kind", "noise_for_budget"]

@@ -1,6 +1,5 @@
 """The gradients of a private optimizer: clipped, counted, summed, and released with noise."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from gradstep.compat.internals import accumulate_hooks_of, foreach_zero_, parameters_of
 from gradstep.compat.wrappers import Wrappers, has_process_group
-from gradstep.kernels.element import working_dtype
 from gradstep.privacy.checks import errors
 from gradstep.privacy.checks.checker import Checker, checked_batches
 from gradstep.privacy.checks.other_optimizers import keep_others_off
@@ -20,14 +18,15 @@ from gradstep.privacy.per_example import recurrent
 from gradstep.privacy.per_example.clipping import Bound, Clipped
 from gradstep.privacy.per_example.graph import Graph
 from gradstep.privacy.sampling import SKIPPED, Sampler
+from gradstep.privacy.slow_path import SlowPathWarning
+from gradstep.privacy.sums import Sums
 from gradstep.step import backward
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
-from gradstep.step.graph import survey
+from gradstep.step.graph import Surveyor
 from gradstep.step.placeholder import Placeholder
 from gradstep.step.source import Backward, GradientSource, SourceState
 from gradstep.step.suspension import suspension
-from gradstep.step.warning import warn_at_users_line
 from gradstep.step.window import Window
 
 _NEVER_EMPTY = 64  # the chance that such a lot is empty is below 1e-27
@@ -51,9 +50,9 @@ class PrivateSource(GradientSource):
         self._checker, self._wrappers = Checker(engine.parameters), Wrappers()
         self._window = Window(self.parameters, "a private gradient has had no noise yet")
         self._tally: _Tally | None = None
-        self._sums = _Sums([])
+        self._sums = Sums([])
         self._used_scale: float | None = None
-        self._warned = False
+        self._surveyor, self._slow_path = Surveyor(engine.state.backend), SlowPathWarning()
         sampler.mechanism.meet_tensors(sum(p.requires_grad for p in self.parameters.tensors))
         for root in self.parameters.roots:
             recurrent.unfuse(root, owner=self)
@@ -128,7 +127,8 @@ class PrivateSource(GradientSource):
                 "private gradients never pass through .grad, so DDP, FSDP and post-accumulate "
                 "hooks would miss them. For several ranks, use replicas=gs.AllReduce()."
             )
-        found = survey([losses], self._engine.progress.scaler.automatic)
+        scaler = self._engine.progress.scaler
+        found = self._surveyor.survey(losses, scaler.automatic, parameters.ids)
         if backward.is_reentrant(found):
             raise RuntimeError(
                 "the loss passes through reentrant checkpointing, which hides its parameters from "
@@ -149,13 +149,7 @@ class PrivateSource(GradientSource):
             checker.clipper.find_hooks(graph, layout)
         clipped = checker.clipper.clip(graph, layout, bound, retain_graph)
         checker.note_backward(graph, layout, clipped)
-        if clipped.slow and graph.examples > 1 and not self._warned:
-            self._warned = True
-            names = ", ".join(self.parameters.names[i] for i in clipped.slow[:5])
-            warn_at_users_line(
-                f"{len(clipped.slow)} tensors ({names}) have a use with no fast path for clipping "
-                "examples. They take an exact, slower one, which replays each example."
-            )
+        self._slow_path.note(clipped.slow if graph.examples > 1 else [])
         return clipped
 
     def _add(self, losses: int, clipped: Clipped | None) -> None:
@@ -205,6 +199,7 @@ class PrivateSource(GradientSource):
             raise errors.unchecked()
         if sample.follows_a_skip:
             raise RuntimeError(SKIPPED)
+        self._slow_path.warn(self.parameters.names)
         if not self._sums.was_released:
             ids = set(map(id, self._sums.parameters))
             layers = self.parameters.layers
@@ -250,7 +245,7 @@ class PrivateSource(GradientSource):
     def __getstate__(self) -> dict[str, Any]:
         if self._open_tally() is not None:
             raise RuntimeError("a private optimizer cannot be copied between backward and step")
-        return vars(self) | {"_sums": _Sums([])}
+        return vars(self) | {"_sums": Sums([])}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -266,7 +261,8 @@ class PrivateSource(GradientSource):
             raise RuntimeError(
                 "a private step needs a lot, since epsilon holds only for examples that gradstep "
                 "has drawn. In the place of a DataLoader, loop over privacy.loader(dataset) or "
-                "privacy.lots(dataset, steps), and call opt.minimize(function, lot=lot)."
+                "privacy.lots(dataset, steps), and call opt.minimize(function, lot=lot). "
+                "Under the Hugging Face Trainer or Lightning, use gradstep.integrations."
             )
         return self._sampler.sample
 
@@ -282,7 +278,7 @@ class PrivateSource(GradientSource):
         if self._sums.serves(trainable):
             foreach_zero_(self._sums.flat)
         else:
-            self._sums = _Sums(trainable)
+            self._sums = Sums(trainable)
         self._tally = _Tally(self._open_sample())
         return self._tally
 
@@ -305,36 +301,6 @@ def _failing(sample: Sample) -> Iterator[None]:
     except Exception:
         sample.has_failed = True
         raise
-
-
-class _Sums:
-    """A window's sums, as views of flat tensors that take their noise in one sweep."""
-
-    def __init__(self, trainable: list[Tensor | None]) -> None:
-        self._description = _describe(trainable)
-        self.was_released = False
-        self.parameters = [p for p in trainable if p is not None]
-        kinds: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
-        for i, parameter in enumerate(trainable):
-            if parameter is not None:
-                kinds[parameter.device, working_dtype(parameter.dtype)][i] = parameter
-        self.flat: list[Tensor] = []
-        self.by_index: dict[int, Tensor] = {}
-        for (device, dtype), members in kinds.items():
-            lengths = [-(-p.numel() // 16) * 16 for p in members.values()]  # even, and aligned
-            self.flat.append(torch.zeros(sum(lengths), device=device, dtype=dtype))
-            for (i, p), part in zip(members.items(), self.flat[-1].split(lengths), strict=True):
-                self.by_index[i] = part[: p.numel()].view(p.shape)
-
-    def serves(self, trainable: list[Tensor | None]) -> bool:
-        return bool(self.flat) and _describe(trainable) == self._description
-
-    def as_gradients(self, parameters: list[Tensor]) -> Gradients:
-        return Gradients(parameters, list(map(self.by_index.get, range(len(parameters)))))
-
-
-def _describe(trainable: list[Tensor | None]) -> list[object]:
-    return [None if p is None else (id(p), p.shape, p.dtype, p.device) for p in trainable]
 
 
 def _check_losses(losses: Any) -> Tensor:

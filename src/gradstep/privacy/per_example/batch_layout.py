@@ -5,15 +5,25 @@ same form. Rows that mix look just like a table that all examples share: a trial
 """
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from gradstep.compat.internals import has_saved, outputs_of, saved, saves_tensor
 from gradstep.privacy.per_example import routing
 from gradstep.privacy.per_example.graph import Edge, Graph
-from gradstep.privacy.per_example.probe import NOBODY, SEVERAL, probe, row_sizes, uneven_seeds
-from gradstep.privacy.per_example.row_layout import Layout, fitting, tells_apart
+from gradstep.privacy.per_example.probe import (
+    NOBODY,
+    SEVERAL,
+    Finding,
+    probe,
+    probe_some,
+    row_sizes,
+    uneven_seeds,
+)
+from gradstep.privacy.per_example.row_layout import Layout, Ragged, fitting, tells_apart
 from gradstep.privacy.per_example.stand_ins import zeros_filled
 
 _REMEMBERED = 256  # forms of graph
@@ -25,16 +35,22 @@ class BatchLayout:
     shared: set[int] = field(default_factory=set)  # these nodes reach several examples' losses
     suspects: set[int] = field(default_factory=set)  # those, and any that would but for a zero
     layouts: dict[int, Layout] = field(default_factory=dict)  # of nodes that take a shared input
+    ragged: dict[int, Ragged] = field(default_factory=dict)  # of those that have no regular one
     silent: set[int] = field(default_factory=set)  # no example's loss depends on these
     unproven: dict[int, Tensor] = field(default_factory=dict)  # rows that left a layout open
     reusable: bool = True
     broadcast: list[list[bool]] = field(default_factory=list)  # which sizes of `shared` are 1
     shapes: list[tuple[int, ...]] | None = None  # of all nodes, if other lengths may move rows
 
+    def of(self, position: int) -> Layout | Ragged | None:
+        return self.layouts.get(position) or self.ragged.get(position)
+
 
 class Surveyor:
     def __init__(self) -> None:
         self._known: dict[Hashable, BatchLayout] = {}
+        # If the last probe met routing by an index: the parameters behind its shared tensors.
+        self._sharing: set[int] | None = None
 
     def survey(self, graph: Graph, roots: Sequence[nn.Module]) -> BatchLayout:
         if graph.examples == 1:
@@ -43,12 +59,12 @@ class Surveyor:
         known = self._known.pop(form, None)
         found = None if known is None else _reuse(known, graph)
         if found is None:
-            found = _measure(graph)
+            found = self._probe(graph)
             found.suspects, found.broadcast = set(found.shared), _ones(graph, found.shared)
             if found.silent:
                 # No gradient passes a layer of zeros, but its own is made of what lies behind it.
                 with zeros_filled(graph) as has_zeros:
-                    found.suspects |= _measure(graph).shared if has_zeros else set()
+                    found.suspects |= _measure(graph, probe(graph)).shared if has_zeros else set()
             known = found
         assert known is not None
         self._known[form] = known
@@ -56,9 +72,46 @@ class Surveyor:
             del self._known[next(iter(self._known))]
         return found
 
+    def _probe(self, graph: Graph) -> BatchLayout:
+        """A graph that routes rows is probed at every batch, so only where that tells something."""
+        if self._sharing is not None:
+            shared = graph.weights | _computed_from(graph, self._sharing)
+            if _is_routed(graph, shared):
+                finding = probe_some(graph, _takers(graph, shared) - graph.weights)
+                with suppress(_UnwatchedError):
+                    if not finding.murky:
+                        return _measure(graph, finding, reusable=False)
+        found = _measure(graph, probe(graph))
+        behind = set[int]().union(*map(graph.parameters_behind, found.shared))
+        self._sharing = behind if _is_routed(graph, found.shared) else None
+        found.reusable &= self._sharing is None
+        return found
 
-def _measure(graph: Graph) -> BatchLayout:
-    finding, found = probe(graph), BatchLayout(graph.examples)
+
+class _UnwatchedError(Exception):
+    """A node turns out to matter whose rows the probe did not follow."""
+
+
+def _computed_from(graph: Graph, parameters: set[int]) -> set[int]:
+    """The nodes that have no other parameters behind them."""
+    found = {position for position, index in graph.leaves.items() if index in parameters}
+    for position, inputs in enumerate(graph.inputs) if found else ():
+        if position not in graph.leaves and all(e.position in found for e in inputs if e):
+            found.add(position)
+    return found
+
+
+def _takers(graph: Graph, positions: set[int]) -> set[int]:
+    inputs = enumerate(graph.inputs)
+    return {i for i, edges in inputs for edge in edges if edge and edge.position in positions}
+
+
+def _is_routed(graph: Graph, shared: set[int]) -> bool:
+    return any(i not in shared for i in routing.going_by_index(graph))
+
+
+def _measure(graph: Graph, finding: Finding, reusable: bool = True) -> BatchLayout:
+    found = BatchLayout(graph.examples, reusable=reusable)
     outputs: dict[int, list[list[Tensor]]] = {}
     for edge, owners in finding.owners.items():
         if any((along != NOBODY).any() for along in owners):
@@ -70,7 +123,10 @@ def _measure(graph: Graph) -> BatchLayout:
         edges = [edge for edge in inputs if edge]
         own = [edge for edge in edges if edge.position not in shared]
         is_all_shared = found.silent.issuperset(edge.position for edge in own)
-        if position not in outputs:
+        if position in finding.reached:
+            if is_all_shared or len(own) < len(edges):
+                raise _UnwatchedError
+        elif position not in outputs:
             if position in finding.murky:
                 found.reusable = False
             else:
@@ -82,14 +138,16 @@ def _measure(graph: Graph) -> BatchLayout:
             shared |= joining
         else:
             if len(own) < len(edges):
-                _find_layout(found, position, finding.owners.get(Edge(position, 0), []))
+                _find_layout(found, position, _owners(graph, position, finding), finding)
+            if not found.reusable:
+                continue
             # Examples that come first only because a dimension before them is 1 may not stay first.
             shape = graph.shape(Edge(position, 0))
             if shape[:1] == (1,) and next((n for n in shape if n > 1), 1) == graph.examples:
                 stretches = False
             near = {e: finding.owners[e] for e in (*own, Edge(position, 0)) if e in finding.owners}
-            found.reusable = found.reusable and not routing.goes_by_value(graph, position, near)
-    if not stretches or any(layout.outer > 1 for layout in found.layouts.values()):
+            found.reusable = not routing.goes_by_value(graph, position, near)
+    if found.reusable and not (stretches and all(x.outer == 1 for x in found.layouts.values())):
         found.shapes = _shapes(graph)
     return found
 
@@ -98,8 +156,26 @@ def _has_several(owners: list[Tensor]) -> bool:
     return all((along == SEVERAL).any() for along in owners)
 
 
-def _find_layout(found: BatchLayout, position: int, owners: list[Tensor]) -> None:
+def _owners(graph: Graph, position: int, finding: Finding) -> list[Tensor]:
+    """Of the rows of a node's first output, and of any that is like it, such as a cell's state."""
+    first, *others = (Edge(position, i) for i in range(len(outputs_of(graph.nodes[position]))))
+    owners = finding.owners.get(first, [])
+    for edge in others:
+        if edge in finding.owners and graph.shape(edge) == graph.shape(first):
+            owners = list(map(_merged, owners or finding.owners[edge], finding.owners[edge]))
+    return owners
+
+
+def _merged(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(a == NOBODY, b, torch.where((b == NOBODY) | (a == b), a, SEVERAL))
+
+
+def _find_layout(found: BatchLayout, position: int, owners: list[Tensor], finding: Finding) -> None:
     layouts = fitting(owners, found.examples)
+    # In a node that one example alone reaches, any dimension fits, but the first holds the rows.
+    dim = next((i for i, along in enumerate(owners) if not (along == SEVERAL).any()), None)
+    if dim is not None and not finding.murky and (not layouts or layouts[0].dim > dim):
+        found.ragged[position], layouts = Ragged(dim, owners[dim]), []
     if not layouts:
         found.reusable = False
         return
@@ -130,13 +206,11 @@ def _reuse(known: BatchLayout, graph: Graph) -> BatchLayout | None:
         if rest or not (same_rows or (together and rows)):
             return None
         layouts[position] = layout._replace(inner=rows // layout.outer)
-    if any(
-        routing.goes_by_index(graph, p) for p in range(len(graph.nodes)) if p not in known.shared
-    ):
+    if _is_routed(graph, known.shared):
         return None
     if (known.silent or known.unproven) and _has_woken(known, graph):
         return None
-    return BatchLayout(graph.examples, known.shared, known.suspects, layouts, known.silent)
+    return BatchLayout(graph.examples, known.shared, known.suspects, layouts, silent=known.silent)
 
 
 def _ones(graph: Graph, positions: set[int]) -> list[list[bool]]:
@@ -169,7 +243,7 @@ def _has_woken(known: BatchLayout, graph: Graph) -> bool:
         if gradient is not None and gradient.numel():
             sizes = row_sizes(gradient)
             if position in known.unproven:
-                sizes = [sizes[known.layouts[position].dim][known.unproven[position]]]
+                sizes = [sizes[known.layouts[position].dim].cpu()[known.unproven[position]]]
             if (sizes[0] != 0).any():
                 return True
     return False

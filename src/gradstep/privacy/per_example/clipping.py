@@ -1,28 +1,34 @@
-"""Clips each example's gradient, from one backward pass that computes no weight's gradient.
+"""Clips each example's gradient, from a backward pass that computes no weight's gradient.
 
-Every edge from a shared tensor into the examples' rows is a use. It gives a term by its layer
-kind's fast path, or else sends the parameters behind it down the general path.
+What makes up the gradients is held until all their norms are known. Where that would take too much
+memory, it is let go, and a second pass makes it again.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradstep.compat.internals import gradient_hooks_of, saved
-from gradstep.privacy.per_example import layers
+from gradstep.compat.internals import gradient_hooks_of
 from gradstep.privacy.per_example.batch_layout import BatchLayout, Surveyor
-from gradstep.privacy.per_example.gradients import Dense, ExampleGradients, Summand, join, norms_of
-from gradstep.privacy.per_example.graph import COPIES, RESHAPES, TRANSPOSE, Edge, Graph
+from gradstep.privacy.per_example.composite import join
+from gradstep.privacy.per_example.gradients import Dense, ExampleGradients, Summand, norms_of
+from gradstep.privacy.per_example.graph import Edge, Gradients, Graph
 from gradstep.privacy.per_example.hooks import hooked_parameters
-from gradstep.privacy.per_example.layers import Maker, Site
-from gradstep.privacy.per_example.node_replay import Place, replay_nodes
+from gradstep.privacy.per_example.node_replay import NodeReplay
+from gradstep.privacy.per_example.plan import Plan, Use, make_plan, parameters_of
 from gradstep.privacy.per_example.precision import full_precision
 from gradstep.privacy.per_example.replay import Replay
+
+ROOM = 2**32  # bytes of terms that one pass may hold
+_SPARE = 2**28  # elements by which writing gradients out may add to that
+
+Target = int | Edge
+Receiver = Callable[[Target, ExampleGradients], None]
 
 
 class Bound(NamedTuple):
@@ -30,33 +36,48 @@ class Bound(NamedTuple):
     per_tensor: bool
     scale: float  # by which the losses were multiplied
 
+    def factors(self, norms: Tensor) -> Tensor:
+        """By tensor and example. An example that is not finite anywhere gets 0 everywhere."""
+        total = torch.linalg.vector_norm(norms, dim=0)
+        factors = (self.clip / (norms if self.per_tensor else total)).clamp(max=1 / self.scale)
+        return torch.where(total.isfinite(), factors, 0).expand_as(norms)
+
 
 class Clipped(NamedTuple):
     """The sum of a batch's clipped example gradients, ready to be added. Keys index parameters."""
 
     summands: dict[int, Summand]
-    factors: dict[int, Tensor]
-    norms: Tensor  # by tensor and example, and still scaled
+    again: Callable[[Receiver], object] | None  # the second pass, for those that were let go
+    rows: dict[int, int]  # of these two, which are by tensor and example, and on the host
+    factors: Tensor
+    norms: Tensor  # still scaled
     dropped: int  # examples that are not finite, and count as zero
     sums: dict[int, Tensor]  # those that a replay has added up already
     slow: list[int]  # those that were replayed for each example
 
     @torch.no_grad()
     def add_to(self, totals: Mapping[int, Tensor]) -> None:
+        kinds = {(total.device, total.dtype) for total in totals.values()}
+        factors = {kind: self.factors.to(kind[1]).to(kind[0]).unbind() for kind in kinds}
+
+        def factors_of(i: int) -> Tensor:
+            return factors[totals[i].device, totals[i].dtype][self.rows[i]]
+
+        def add_again(i: Any, term: ExampleGradients) -> None:
+            # A device's kernels need not repeat their rounding, so the bound is checked anew.
+            norms, summand = term.measure()
+            before = self.norms[self.rows[i]].to(totals[i].dtype).to(norms.device)
+            shrunk = factors_of(i) * (before / norms).nan_to_num(0, 1).clamp(max=1)
+            summand.add_to(totals[i], shrunk.to(totals[i].dtype), not norms.isfinite().all())
+
         with full_precision(totals.values()):
             while self.summands:
                 i, summand = self.summands.popitem()
-                summand.add_to(totals[i], self.factors[i].to(totals[i]), self.dropped > 0)
+                summand.add_to(totals[i], factors_of(i), self.dropped > 0)
             for i, values in self.sums.items():
                 totals[i].add_(values)
-
-
-class _Use(NamedTuple):
-    make: Maker
-    steps: list[
-        Callable[[ExampleGradients], ExampleGradients]
-    ]  # from the gradient of the node's input to the target's
-    target: int | Edge  # a parameter, or a shared tensor that is computed from parameters
+            if self.again is not None:
+                self.again(add_again)
 
 
 class Clipper:
@@ -82,182 +103,124 @@ class Clipper:
         hooked = {
             i for i, p in graph.parameters.items() if gradient_hooks_of(p) or id(p) in self._hooked
         }
+        planning = partial(make_plan, graph, batch_layout, hooked)
         with full_precision(graph.parameters.values()):
-            return _clip(graph, _plan(graph, batch_layout, hooked), bound, retain_graph, only)
+            try:
+                return _clip(graph, planning(may_replay=True), bound, retain_graph, only)
+            except _NeedsWholeGraphError:
+                pass
+            return _clip(graph, planning(may_replay=False), bound, retain_graph, only)
+
+
+class _NeedsWholeGraphError(Exception):
+    """A node could not be replayed by itself."""
 
 
 def _clip(
-    graph: Graph, plan: "_Plan", bound: Bound, retain_graph: bool, only: Sequence[bool] | None
+    graph: Graph, plan: Plan, bound: Bound, retain_graph: bool, only: Sequence[bool] | None
 ) -> Clipped:
-    (uses, whole, behind, slow), (clip, per_tensor, scale) = plan, bound
-    row = {index: i for i, index in enumerate(graph.parameters)}
-    norms = graph.losses.new_zeros((len(row), graph.examples), dtype=torch.float64)
-    norms[:, ~graph.losses.isfinite()] = torch.nan
+    uses, whole, behind, held = plan
+    rows = {index: i for i, index in enumerate(graph.parameters)}
+    replayed = {use.target for each in uses.values() for use in each if use.make is None}
+    measured: dict[int, Tensor] = {}
     summands: dict[int, Summand] = {}
-    unmeasured: dict[int | Edge, ExampleGradients] = {}
+    unmeasured: dict[Target, ExampleGradients] = {}
+    spare = _SPARE
 
-    def receive(target: int | Edge, term: ExampleGradients) -> None:
+    def receive(target: Target, term: ExampleGradients) -> None:
+        nonlocal spare
         if isinstance(target, Edge) or target in behind:
             unmeasured[target] = term
-        else:
-            found, summands[target] = term.measure()
-            norms[row[target]].add_(found.to(norms.device))
+            return
+        measured[target], summand = term.measure()
+        if held <= ROOM or target in replayed:
+            growth = 0 if summand is term else math.prod(term.shape) - term.footprint
+            spare -= max(growth, 0) * term.count
+            summands[target] = summand if spare >= 0 or growth <= 0 else term
 
-    def factors_of(norms: Tensor) -> Tensor:
-        """By tensor and example. An example that is not finite anywhere gets 0 everywhere."""
-        total = torch.linalg.vector_norm(norms, dim=0)
-        factors = (clip / (norms if per_tensor else total)).clamp(max=1 / scale)
-        return torch.where(total.isfinite(), factors, 0).expand_as(norms)
-
+    slow = _collect(graph, uses, receive, retain_graph or bool(whole or replayed) or held > ROOM)
+    norms = _on_the_host(graph, {rows[i]: found for i, found in measured.items()})
+    again = None
+    if let_go := measured.keys() - summands.keys():
+        some = {i: [use for use in each if use.target in let_go] for i, each in uses.items()}
+        again = partial(_collect, graph, some, retain_graph=retain_graph)
     sums: dict[int, Tensor] = {}
-    _collect(graph, uses, receive, retain_graph or bool(whole))
     starts = {key: term for key, term in unmeasured.items() if isinstance(key, Edge)}
     replay = Replay(graph, sorted(whole), sorted(behind) if starts else [], starts)
-    for example, found in enumerate(replay.each(retain_graph) if whole or behind else ()):
+    each = replay.each(retain_graph or bool(let_go or replayed)) if whole or behind else ()
+    for example, found in enumerate(each):
         for i in behind & unmeasured.keys():
             direct = unmeasured[i].examples(example, example + 1).reshape_as(graph.parameters[i])
             found[i] = found[i] + direct if i in found else direct
-        for i, gradient in found.items():
-            norms[row[i], example] += norms_of(gradient[None])[0].to(norms.device)
-        factors = factors_of(norms[:, example]).tolist()
+        if found:
+            own = _stacked([norms_of(gradient[None]) for gradient in found.values()])
+            norms[[rows[i] for i in found], example] += own[:, 0]
+        factors = bound.factors(norms[:, example]).tolist()
         for i, gradient in found.items() if only is None or only[example] else ():
-            if factor := factors[row[i]]:
+            if factor := factors[rows[i]]:
                 if i not in sums:
                     sums[i] = torch.zeros_like(gradient)
                 sums[i].add_(gradient, alpha=factor)
-    by_row = factors_of(norms) if only is None else factors_of(norms) * norms.new_tensor(only)
+    by_row = bound.factors(norms) if only is None else bound.factors(norms) * norms.new_tensor(only)
     dropped = graph.examples - int(norms.sum(0).isfinite().sum())
-    return Clipped(
-        summands, {i: by_row[row[i]] for i in summands}, norms, dropped, sums, sorted(slow)
+    return Clipped(summands, again, rows, by_row, norms, dropped, sums, sorted(slow | whole))
+
+
+def _on_the_host(graph: Graph, measured: dict[int, Tensor]) -> Tensor:
+    """Norms by tensor and example, in a float64 that not every device has. NaN where a loss is."""
+    found = _stacked([*measured.values(), graph.losses * 0])
+    norms = found[-1].repeat(len(graph.parameters), 1)
+    return norms.index_add_(
+        0, torch.tensor(list(measured), dtype=torch.long, device="cpu"), found[:-1]
     )
 
 
-class _Plan(NamedTuple):
-    uses: dict[int, list[_Use]]  # by node
-    whole: set[int]  # these two are `Replay`'s
-    behind: set[int]
-    slow: set[int]  # `whole`, or those that single nodes were replayed for
-
-
-def _plan(graph: Graph, batch_layout: BatchLayout, hooked: set[int]) -> _Plan:
-    if graph.examples == 1:
-        return _Plan({}, set(graph.parameters), set(), set(graph.parameters))
-    shared = graph.weights | batch_layout.shared
-    whole = set(hooked)
-    if len(graph.nodes) - 1 in shared:
-        whole = set(graph.parameters)
-    found: list[tuple[int, _Use]] = []
-    unknown: dict[Place, Edge] = {}
-    for position, inputs in enumerate(graph.inputs):
-        if position in shared or position in batch_layout.silent:
-            continue
-        for index, edge in enumerate(inputs):
-            if edge is None or edge.position not in shared:
-                continue
-            kind, layout = (
-                layers.KINDS.get(graph.kinds[position]),
-                batch_layout.layouts.get(position),
-            )
-            make = None
-            if kind is not None and layout is not None and graph.is_real(Edge(position, 0)):
-                shapes = graph.shape(edge), graph.shape(Edge(position, 0))
-                make = kind(Site(graph.nodes[position], index, *shapes, layout, graph.examples))
-            if make is None:
-                unknown[position, index] = edge
-            else:
-                found.append((position, _Use(make, *_follow(graph, edge))))
-    slow = whole.union(*(graph.parameters_behind(edge.position) for edge in unknown.values()))
-    replayed = replay_nodes(graph, unknown, batch_layout.layouts) if unknown and not whole else None
-    whole = slow if replayed is None else whole
-    for place, values in (replayed or {}).items():
-        found.append((place[0], _Use(partial(_known, values), *_follow(graph, unknown[place]))))
-    uses, behind = defaultdict(list), set[int]()
-    for position, use in found:
-        if isinstance(use.target, Edge):
-            reached = graph.parameters_behind(use.target.position) - whole
-            behind |= reached
-        else:
-            reached = {use.target} - whole
-        if reached:
-            uses[position].append(use)
-    return _Plan(uses, whole, behind, slow)
-
-
-def _known(values: Tensor, output_gradient: Tensor) -> Tensor:
-    return values
-
-
-def _follow(
-    graph: Graph, edge: Edge
-) -> tuple[list[Callable[[ExampleGradients], ExampleGradients]], int | Edge]:
-    """Takes a term towards its parameter, for as long as that needs no autograd."""
-    steps: list[Callable[[ExampleGradients], ExampleGradients]] = []
-    reshaped = False
-    while edge.position not in graph.leaves:
-        kind, node = graph.kinds[edge.position], graph.nodes[edge.position]
-        source = graph.inputs[edge.position][0]
-        if source is None or (
-            source.position not in graph.weights and kind not in COPIES | RESHAPES
-        ):
-            return steps, edge
-        if kind == TRANSPOSE and not reshaped and len(graph.shape(edge)) == 2:
-            steps.append(lambda term: term.transposed())
-        elif kind == "EmbeddingBackward0":
-            lookup = layers.lookup_of(node, graph.shape(source))
-            steps.append(partial(_look_up, lookup, saved(node, "indices").flatten()))
-            reshaped = False
-        elif kind in RESHAPES:
-            reshaped = True
-        elif kind not in COPIES:
-            return steps, edge
-        edge = source
-    return steps, graph.leaves[edge.position]
-
-
-def _look_up(
-    lookup: Callable[[Tensor, Tensor], ExampleGradients], indices: Tensor, term: ExampleGradients
-) -> ExampleGradients:
-    """A table of positions, of which every example reads the same rows."""
-    values = term.examples(0, term.count).reshape(term.count, len(indices), -1)
-    return lookup(indices.expand(term.count, -1), values)
+def _stacked(norms: list[Tensor]) -> Tensor:
+    device = norms[-1].device
+    return torch.stack([x if x.device == device else x.to(device) for x in norms]).cpu().double()
 
 
 def _collect(
-    graph: Graph,
-    uses: dict[int, list[_Use]],
-    receive: Callable[[int | Edge, ExampleGradients], None],
-    retain_graph: bool,
-) -> None:
-    """The one backward pass. A term is passed on as soon as it is whole, to free its memory."""
+    graph: Graph, uses: dict[int, list[Use]], receive: Receiver, retain_graph: bool
+) -> set[int]:
+    """One backward pass. A term is passed on as soon as it is whole, to free its memory.
+
+    Returns the parameters for which a node was called once for each example.
+    """
+    uses = {position: each for position, each in uses.items() if each}
     awaited = Counter(use.target for each in uses.values() for use in each)
-    terms: dict[int | Edge, list[ExampleGradients]] = defaultdict(list)
+    terms: dict[Target, list[ExampleGradients]] = defaultdict(list)
+    unknown: list[tuple[Use, Gradients]] = []
 
-    def arrive(position: int, gradients: Sequence[Tensor | None]) -> None:
-        for make, steps, target in uses.pop(position):
-            if gradients[0] is not None:
-                made = make(gradients[0])
-                term = Dense(made) if isinstance(made, Tensor) else made
-                for step in steps:
-                    term = step(term)
-                terms[target].append(term)
-            awaited[target] -= 1
-            if not awaited[target] and target in terms:
-                receive(target, join(terms.pop(target)))
+    def deliver(use: Use, made: ExampleGradients | Tensor | None) -> None:
+        if made is not None:
+            term = Dense(made) if isinstance(made, Tensor) else made
+            for step in use.steps:
+                term = step(term)
+            terms[use.target].append(term)
+        awaited[use.target] -= 1
+        if not awaited[use.target] and use.target in terms:
+            receive(use.target, join(terms.pop(use.target)))
 
-    # Autograd stops at the earliest uses, without running them, and passes through the others.
-    after_a_use: set[int] = set()
-    for position, inputs in enumerate(graph.inputs):
-        if any(e and (e.position in uses or e.position in after_a_use) for e in inputs):
-            after_a_use.add(position)
-    earliest = [position for position in uses if position not in after_a_use]
-    if not earliest:
-        return
-    with ExitStack() as hooks:
-        for position in uses.keys() & after_a_use:
-            hooks.enter_context(graph.nodes[position].register_prehook(partial(arrive, position)))
-        edges = [graph.gradient_edge(Edge(position, 0)) for position in earliest]
-        gradients = graph.backward(torch.ones_like(graph.losses), edges, retain_graph)
-    for position, gradient in zip(earliest, gradients, strict=True):
-        arrive(position, [gradient])
+    def arrive(position: int, gradients: Gradients) -> None:
+        for use in uses.pop(position):
+            given = gradients if use.takes_all or use.make is None else gradients[:1]
+            if all(gradient is None for gradient in given):
+                deliver(use, None)
+            elif use.make is None:
+                unknown.append((use, [g if g is None else g.clone() for g in given]))
+            else:
+                deliver(use, use.make(*given))
+
+    graph.visit(set(uses), arrive, torch.ones_like(graph.losses), retain_graph)
     for position in list(uses):  # nodes that no gradient came to
         arrive(position, [None])
+    slow, replay = set[int](), NodeReplay()
+    for use, (gradient, *others) in unknown:
+        if gradient is None or any(other is not None for other in others):
+            raise _NeedsWholeGraphError
+        if (found := replay.term(use.site, gradient)) is None:
+            raise _NeedsWholeGraphError
+        deliver(use, found[0])
+        slow |= parameters_of(graph, use.target) if found[1] else set()
+    return slow

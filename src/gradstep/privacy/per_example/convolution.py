@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gradstep.kernels.element import upcast
 from gradstep.privacy.per_example.gradients import (
-    CACHE,
     ExampleGradients,
     Summand,
+    chunk_size,
     finite,
     norms_from_grams,
     resolve_doubts,
@@ -37,7 +37,7 @@ class Patches(ExampleGradients):
         self, images: Tensor, rows: Tensor, shape: tuple[int, ...], geometry: Geometry
     ) -> None:
         self._images, self._rows, self._geometry = images, rows, geometry
-        self.count, self.shape = len(images), shape
+        self.count, self.shape, self.device = len(images), shape, images.device
         self.footprint = images[0].numel() + rows[0].numel()
         self._frames, self._positions = images.shape[1], math.prod(rows.shape[3:])
         # With few channels, torch's grouped convolution is slower than either of these ways.
@@ -85,7 +85,7 @@ class Patches(ExampleGradients):
         patch_gram, held = self._gram_by_patches, positions * channels * taps
         if by_shifts < by_patches:
             patch_gram, held = self._gram_by_shifts, pixels**2
-        size = max(CACHE // held, 1)
+        size = chunk_size(held, self.device)
         parts = zip(self._images[:, 0].split(size), self._rows[:, 0].split(size), strict=True)
         norms = [norms_from_grams(patch_gram(upcast(x)), _gram(upcast(rows))) for x, rows in parts]
         return resolve_doubts(torch.cat(norms), self), self

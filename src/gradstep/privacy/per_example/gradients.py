@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from gradstep.kernels.element import upcast
 
 CACHE = 2**19  # elements that a chunk of examples may take up
+_ON_A_DEVICE = 2**26  # and there, where launches cost more than a miss of the cache
+_LARGEST = 2**28  # elements of one tensor's example gradients that are ever held together
 _KEEP = 4  # example gradients are kept if at most so many times larger than what they replace
 _HAS_WIDE_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -20,6 +22,11 @@ _HAS_WIDE_ONEDNN = (
 def finite(x: Tensor, dirty: bool) -> Tensor:
     """An example that is not finite gets the factor 0, but 0 * NaN would still spoil the sum."""
     return x.nan_to_num(0, 0, 0) if dirty else x
+
+
+def chunk_size(elements: int, device: torch.device) -> int:
+    """How many to take at a time of things that are so large."""
+    return max((CACHE if device.type == "cpu" else _ON_A_DEVICE) // max(elements, 1), 1)
 
 
 def norms_of(x: Tensor) -> Tensor:
@@ -36,14 +43,16 @@ class ExampleGradients(ABC):
 
     count: int  # of examples
     shape: tuple[int, ...]
+    device: torch.device
     footprint: int  # elements held for each example
 
     @abstractmethod
     def examples(self, start: int, stop: int) -> Tensor:
         """Their gradients, in float32 or wider."""
 
-    @abstractmethod
-    def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None: ...
+    def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None:
+        for start, stop in self.chunks():
+            Pieces([self.examples(start, stop)]).add_to(total, factors[start:stop], dirty)
 
     def measure(self) -> tuple[Tensor, Summand]:
         """Each example's norm, and what to keep for the clipped sum."""
@@ -57,17 +66,16 @@ class ExampleGradients(ABC):
         return torch.cat(norms), Pieces(pieces) if keeps else self
 
     def is_kept(self) -> bool:
-        return math.prod(self.shape) <= _KEEP * self.footprint
+        return math.prod(self.shape) <= min(_KEEP * self.footprint, _LARGEST // self.count)
 
     def chunks(self) -> Iterator[tuple[int, int]]:
-        size = max(CACHE // max(self.working_set(), 1), torch.get_num_threads())
+        elements = max(self.working_set(), 1)
+        size = chunk_size(elements, self.device)
+        size = max(size, min(torch.get_num_threads(), _ON_A_DEVICE // elements))
         return ((start, min(start + size, self.count)) for start in range(0, self.count, size))
 
     def working_set(self) -> int:
         return math.prod(self.shape)
-
-    def transposed(self) -> "ExampleGradients":
-        return Dense(self.examples(0, self.count).mT)
 
 
 class Pieces:
@@ -75,10 +83,10 @@ class Pieces:
         self._pieces = pieces
 
     def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None:
-        parts = factors.split([len(piece) for piece in self._pieces])
-        for piece, part in zip(self._pieces, parts, strict=True):
-            rows = finite(piece, dirty).reshape(len(piece), -1).to(total.dtype)
-            total.view(-1).addmv_(rows.T, part)
+        sizes, flat = [len(piece) for piece in self._pieces], total.view(-1)
+        parts = factors.split_with_sizes(sizes) if len(sizes) > 1 else [factors]
+        for piece, part, size in zip(self._pieces, parts, sizes, strict=True):
+            flat.addmv_(finite(piece, dirty).reshape(size, -1).to(total.dtype).T, part)
 
 
 class Dense(ExampleGradients):
@@ -86,7 +94,7 @@ class Dense(ExampleGradients):
 
     def __init__(self, values: Tensor) -> None:
         self.values, self.count, self.shape = upcast(values), len(values), tuple(values.shape[1:])
-        self.footprint = math.prod(self.shape)
+        self.footprint, self.device = math.prod(self.shape), values.device
 
     def examples(self, start: int, stop: int) -> Tensor:
         return self.values[start:stop]
@@ -103,24 +111,28 @@ class Outer(ExampleGradients):
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
         self.left, self.right, self.count = left, right, len(left)
-        self.shape = left.shape[2], right.shape[2]
+        self.shape, self.device = (left.shape[2], right.shape[2]), left.device
         self.footprint = left.shape[1] * sum(self.shape)
 
     def examples(self, start: int, stop: int) -> Tensor:
         return upcast(self.left[start:stop]).mT @ upcast(self.right[start:stop])
 
-    def transposed(self) -> ExampleGradients:
+    def transposed(self) -> "Outer":
         return Outer(self.right, self.left)
+
+    def working_set(self) -> int:
+        return max(math.prod(self.shape), self.footprint // 4)
 
     def measure(self) -> tuple[Tensor, Summand]:
         if self.left.shape[1] == 1:
-            return norms_of(upcast(self.left)).double() * norms_of(upcast(self.right)), self
+            return norms_of(upcast(self.left)) * norms_of(upcast(self.right)), self
         # Gram matrices spare building the gradients, but then the sum needs a product of its own.
-        if self.is_kept() and not self._gram_is_cheap():
+        is_cheaper = self.footprint <= math.prod(self.shape)
+        if not (self._gram_is_cheap() if self.is_kept() else is_cheaper):
             return super().measure()
         norms = []
-        size = max(CACHE // self.left.shape[1] ** 2, 1)
-        for left, right in zip(self.left.split(size), self.right.split(size), strict=True):
+        size = chunk_size(max(self.left.shape[1] ** 2, self.footprint // 4), self.device)
+        for left, right in in_chunks((self.left, self.right), size):
             left, right = upcast(left), upcast(right)
             norms.append(norms_from_grams(left @ left.mT, right @ right.mT))
         return resolve_doubts(torch.cat(norms), self), self
@@ -130,12 +142,21 @@ class Outer(ExampleGradients):
         return self.left.shape[1] * self.footprint <= 32 * math.prod(self.shape)
 
     def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None:
-        left, right = (finite(x, dirty).to(total.dtype) for x in (self.left, self.right))
-        if self.shape[0] <= self.shape[1]:
-            left = left * factors[:, None, None]
-        else:
-            right = right * factors[:, None, None]
-        _add_product(total.view(self.shape), left.flatten(0, 1), right.flatten(0, 1))
+        size = max(_ON_A_DEVICE // max(self.footprint, 1), 1)  # which bounds the copies
+        operands = self.left, self.right, factors.view(-1, 1, 1)
+        for *sides, part in in_chunks(operands, size):
+            left, right = (finite(x, dirty).to(total.dtype) for x in sides)
+            if self.shape[0] <= self.shape[1]:
+                left = left * part
+            else:
+                right = right * part
+            _add_product(total.view(self.shape), left.flatten(0, 1), right.flatten(0, 1))
+
+
+def in_chunks(tensors: Sequence[Tensor], size: int) -> Iterable[Sequence[Tensor]]:
+    if len(tensors[0]) <= size:
+        return [tensors]
+    return zip(*(x.split(size) for x in tensors), strict=True)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -171,6 +192,7 @@ class Lookup(ExampleGradients):
     def __init__(self, indices: Tensor, values: Tensor, rows: int) -> None:
         self.indices, self.values, self.count = indices.long(), values, len(values)
         self.shape, self.footprint = (rows, values.shape[2]), values[0].numel()
+        self.device = values.device
 
     def examples(self, start: int, stop: int) -> Tensor:
         values, count = upcast(self.values[start:stop]), stop - start
@@ -202,35 +224,3 @@ def _add_rows(table: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
     if table.is_cpu:
         return table.index_add_(0, indices, rows)
     return table.index_put_((indices,), rows, accumulate=True)
-
-
-class Sum(ExampleGradients):
-    """Several uses of one tensor, which must add up before their norm is taken."""
-
-    def __init__(self, terms: Sequence[ExampleGradients]) -> None:
-        self._terms, self.count, self.shape = terms, terms[0].count, terms[0].shape
-        self.footprint = sum(term.footprint for term in terms)
-
-    def examples(self, start: int, stop: int) -> Tensor:
-        first, *others = (term.examples(start, stop) for term in self._terms)
-        for other in others:
-            first = first + other.reshape(first.shape)
-        return first
-
-    def working_set(self) -> int:
-        return max(term.working_set() for term in self._terms)
-
-    def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None:
-        for term in self._terms:
-            term.add_to(total, factors, dirty)
-
-
-def join(terms: Sequence[ExampleGradients]) -> ExampleGradients:
-    """One term for all uses of a tensor. A layer that runs twice just has twice the rows."""
-    if len(terms) == 1:
-        return terms[0]
-    outers = [term for term in terms if isinstance(term, Outer) and term.shape == terms[0].shape]
-    if len(outers) < len(terms):
-        return Sum(terms)
-    lefts, rights = [upcast(term.left) for term in outers], [upcast(term.right) for term in outers]
-    return Outer(torch.cat(lefts, 1), torch.cat(rights, 1))

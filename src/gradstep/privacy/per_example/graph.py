@@ -4,7 +4,9 @@ Reading the graph, and not hooking layers, is what lets no use of a weight escap
 edge that leads to its parameter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +15,15 @@ from torch.autograd.graph import GradientEdge
 
 from gradstep.compat.internals import outputs_of
 
-# Nodes that pass a tensor on with the same elements, in the same order or transposed.
+# Nodes that pass a tensor on with the same elements, in the same order or in another.
 COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0"}
 RESHAPES = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "UnsqueezeBackward0"}
 RESHAPES |= {f"SqueezeBackward{i}" for i in range(3)}
-TRANSPOSE = "TBackward0"
-_PASSING = COPIES | RESHAPES | {TRANSPOSE}
+PERMUTATIONS = {"TBackward0", "TransposeBackward0", "PermuteBackward0"}
+# A slice is no mere view, since its size may follow that of the batch.
+_PASSING = COPIES | RESHAPES | PERMUTATIONS | {"SelectBackward0"}
+
+Gradients = Sequence[Tensor | None]  # of a node's outputs
 
 
 class Edge(NamedTuple):
@@ -66,6 +71,38 @@ class Graph:
     def backward(self, seeds: Tensor, inputs: Sequence[Any], retain_graph: bool = True) -> Any:
         """The gradient of the losses, weighted by `seeds`, at parameters or edges."""
         return torch.autograd.grad(self.losses, inputs, seeds, retain_graph, allow_unused=True)
+
+    def visit(
+        self,
+        positions: Collection[int],
+        arrive: Callable[[int, Gradients], None],
+        seeds: Tensor,
+        retain_graph: bool = True,
+    ) -> None:
+        """A backward pass that shows these nodes' gradients, and computes no weight's."""
+        # Autograd stops at the earliest nodes, without running them, and passes through the others.
+        later, reached = [], set[int]()
+        for position, inputs in enumerate(self.inputs):
+            for edge in inputs:
+                if edge and edge.position in reached:
+                    reached.add(position)
+                    break
+            if position in positions:
+                later += [position] if position in reached else []
+                reached.add(position)
+        earliest = {i: len(outputs_of(self.nodes[i])) for i in sorted({*positions} - {*later})}
+        if not earliest:
+            return
+        edges = [GradientEdge(self.nodes[i], k) for i, n in earliest.items() for k in range(n)]
+        with ExitStack() as hooks:
+            for position in later:
+                hooks.enter_context(
+                    self.nodes[position].register_prehook(partial(arrive, position))
+                )
+            gradients = list(self.backward(seeds, edges, retain_graph))
+        for position, outputs in reversed(earliest.items()):
+            arrive(position, gradients[-outputs:])
+            del gradients[-outputs:]
 
     def _walk(self, root: Any, indices: dict[int, int]) -> None:
         positions: dict[Any, int | None] = {None: None}

@@ -1,89 +1,93 @@
 """The fast paths: one function for each kind of autograd node at which weights meet examples.
 
-A function is asked about one input of its node, before the backward pass frees what the node saved.
-It returns None if it cannot serve that input. Otherwise it returns a function that takes the
-gradient of the node's output to each example's gradient of that input.
+Those that read rows of a table are in `lookups`.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
 
 from torch import Tensor
 
-from gradstep.compat.internals import has_saved, saved
+from gradstep.compat.internals import find, has_saved, saved
 from gradstep.kernels.element import upcast
+from gradstep.privacy.per_example.composite import Stack
 from gradstep.privacy.per_example.convolution import Geometry, Patches
-from gradstep.privacy.per_example.gradients import ExampleGradients, Lookup, Outer
-from gradstep.privacy.per_example.row_layout import Layout
+from gradstep.privacy.per_example.gradients import Outer
+from gradstep.privacy.per_example.row_layout import Layout, Ragged
+from gradstep.privacy.per_example.site import ALL_OUTPUTS, Maker, Site, layer_kind
 
-Maker = Callable[[Tensor], ExampleGradients | Tensor]
-
-
-@dataclass(frozen=True)
-class Site:
-    """One use of a weight."""
-
-    node: Any
-    index: int  # of the node's input that is the weight
-    shape: tuple[int, ...]  # of that input
-    output_shape: tuple[int, ...]
-    layout: Layout
-    examples: int
-
-    def by_example(self, x: Tensor) -> Tensor:
-        """Puts a dimension of examples before those of a tensor that is laid out as the output."""
-        dim, outer, inner = self.layout
-        if dim == 0 and outer == 1:  # the usual layout, in one call for three
-            return x.view(self.examples, inner, *x.shape[1:])
-        parts: Tensor = x.unflatten(dim, (outer, self.examples, inner)).movedim(dim + 1, 0)
-        return parts.flatten(dim + 1, dim + 2)
-
-    def rows(self, x: Tensor, features: int) -> Tensor:
-        """Examples x rows x features."""
-        return self.by_example(x).reshape(self.examples, -1, features)
-
-    def summed(self, x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
-        """Each example's sum over the dimensions along which a weight of `shape` is broadcast."""
-        shape = self.shape if shape is None else shape
-        padded = (1,) * (x.dim() - len(shape)) + shape
-        sums = self.by_example(upcast(x)).sum_to_size(self.examples, *padded)
-        return sums.reshape(self.examples, *self.shape)
-
-    @property
-    def is_broadcast(self) -> bool:
-        """Whether the weight is the same all along the dimension of the examples."""
-        from_end = len(self.output_shape) - self.layout.dim
-        return from_end > len(self.shape) or self.shape[-from_end] == 1
-
-
-Kind = Callable[[Site], Maker | None]
-KINDS: dict[str, Kind] = {}
-
-
-def layer_kind(*node_names: str) -> Callable[[Kind], Kind]:
-    """Registers a fast path for the autograd nodes whose classes have these names."""
-
-    def register(function: Kind) -> Kind:
-        KINDS.update(dict.fromkeys(node_names, function))
-        return function
-
-    return register
+_LSTM_BACKWARD = find(".ops:aten._thnn_fused_lstm_cell_backward_impl")
+_GRU_BACKWARD = find(".ops:aten._thnn_fused_gru_cell_backward")
 
 
 @layer_kind("MmBackward0", "AddmmBackward0")
 def linear(site: Site) -> Maker | None:
     """Also Hugging Face's Conv1D, attention's projections and the cells of recurrent layers."""
     node, has_bias = site.node, has_saved(site.node, "beta")
-    if site.layout.dim != 0 or (has_bias and (saved(node, "alpha"), saved(node, "beta")) != (1, 1)):
+    if has_bias and (saved(node, "alpha"), saved(node, "beta")) != (1, 1):
         return None
     if has_bias and site.index == 0:
         return site.summed if site.is_broadcast else None
-    if site.index != 1 + has_bias:
+    rows, columns = site.shape
+    if (site.index - has_bias, site.layout.dim) == (0, 1):  # the weight is on the left
+        y = saved(node, "mat2").detach().to_dense()
+        return lambda g: Outer(site.by_example(g).mT, site.by_example(y).mT)
+    if (site.index - has_bias, site.layout.dim) != (1, 0):
         return None
     x = (saved(node, "mat1") if has_bias else saved(node, "self")).detach().to_dense()
-    return lambda g: Outer(site.rows(x, site.shape[0]), site.rows(g, site.shape[1]))
+    return lambda g: Outer(site.rows(x, rows), site.rows(g, columns))
+
+
+@layer_kind("BmmBackward0")
+def batched_linear(site: Site) -> Maker | None:
+    """What `einsum` runs, with a matrix for each head or expert."""
+    if (site.index, site.layout.dim) != (1, 1):
+        return None
+    x = saved(site.node, "self").detach()
+    return lambda g: Stack(
+        dict(enumerate(map(Outer, site.by_example(x).unbind(1), site.by_example(g).unbind(1)))),
+        site.shape,
+    )
+
+
+@layer_kind("GroupedMmBackward0")
+def experts(site: Site) -> Maker | None:
+    """Each matrix takes its own run of rows."""
+    if (site.index, site.layout.dim, len(site.shape), len(site.output_shape)) != (1, 0, 3, 2):
+        return None
+    x, owners = saved(site.node, "self").detach(), site.layout.owners(site.examples)
+    bounds = pairwise([0, *saved(site.node, "offs").tolist()])
+    runs = {expert: slice(*ends) for expert, ends in enumerate(bounds) if ends[0] < ends[1]}
+
+    def of_run(g: Tensor, run: slice) -> Outer:
+        layout = Ragged(0, owners[run])
+        return Outer(*(layout.by_example(each[run], site.examples) for each in (x, g)))
+
+    return (
+        (lambda g: Stack({i: of_run(g, run) for i, run in runs.items()}, site.shape))
+        if runs
+        else None
+    )
+
+
+@layer_kind("ThnnFusedLstmCellBackward0")
+def lstm_cell(site: Site) -> Maker | None:
+    """On an accelerator, a recurrent cell adds its biases itself."""
+    if site.index < 3 or site.layout.dim != 0:
+        return None
+    kept = [saved(site.node, name).detach() for name in ("cx", "result1", "result2")]
+    return lambda h, c, *_: site.summed(_LSTM_BACKWARD(h, c, *kept, False)[0])
+
+
+ALL_OUTPUTS.add(lstm_cell)
+
+
+@layer_kind("ThnnFusedGruCellBackward0")
+def gru_cell(site: Site) -> Maker | None:
+    if site.index < 3 or site.layout.dim != 0:
+        return None
+    workspace = saved(site.node, "result1").detach()
+    return lambda g: site.summed(_GRU_BACKWARD(g, workspace, False)[site.index - 3])
 
 
 @layer_kind("ConvolutionBackward0")
@@ -105,30 +109,6 @@ def convolution(site: Site) -> Maker | None:
     ):
         return None
     return lambda g: Patches(site.by_example(g), site.by_example(x), site.shape, geometry)
-
-
-@layer_kind("EmbeddingBackward0")
-def embedding(site: Site) -> Maker | None:
-    if site.layout.dim >= len(site.output_shape) - 1:
-        return None
-    lookup = lookup_of(site.node, site.shape)
-    indices = site.by_example(saved(site.node, "indices")).flatten(1)
-    return lambda g: lookup(indices, site.rows(g, site.shape[1]))
-
-
-def lookup_of(node: Any, shape: tuple[int, ...]) -> Callable[[Tensor, Tensor], Lookup]:
-    if saved(node, "scale_grad_by_freq"):
-        raise RuntimeError(
-            "the examples mix: scale_grad_by_freq counts tokens over the whole batch"
-        )
-    padding = saved(node, "padding_idx")  # -1, for none, comes back unsigned
-
-    def lookup(indices: Tensor, values: Tensor) -> Lookup:
-        if 0 <= padding < shape[0]:
-            values = values.masked_fill((indices == padding)[..., None], 0)
-        return Lookup(indices, values, shape[0])
-
-    return lookup
 
 
 @layer_kind("NativeLayerNormBackward0", "FusedRmsNormBackward0")
@@ -197,10 +177,21 @@ def gain(site: Site) -> Maker | None:
     return lambda g: site.summed(upcast(g) * other)
 
 
+@layer_kind("WhereBackward0")
+def masked(site: Site) -> Maker | None:
+    """An attention bias under a mask of padding, and the tokens that stand for masked ones."""
+    if not site.is_broadcast:
+        return None
+    condition = saved(site.node, "condition")
+    return lambda g: site.summed(g.masked_fill(condition if site.index else ~condition, 0))
+
+
 @layer_kind("RepeatBackward0")
 def repeat(site: Site) -> Maker | None:
     """Instance norm's weights, and class tokens."""
     first, *others = saved(site.node, "repeats")
+    if not isinstance(site.layout, Layout):
+        return None
     whole_copies = site.layout.inner % (site.output_shape[0] // first) == 0
     if site.layout.dim != 0 or set(others) - {1} or not whole_copies:
         return None

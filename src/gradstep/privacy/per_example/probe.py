@@ -6,16 +6,17 @@ it has several. A batch of 256 needs 11 passes.
 """
 
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import partial
-from itertools import combinations, count, islice
-from typing import NamedTuple
+from collections.abc import Set
+from itertools import accumulate, combinations, count, islice, pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from gradstep.privacy.per_example.graph import Edge, Graph
+from gradstep.kernels.element import upcast
+from gradstep.privacy.per_example.graph import Edge, Gradients, Graph
 from gradstep.privacy.per_example.stand_ins import finite_saved_tensors
 
 NOBODY, SEVERAL = -1, -2
@@ -24,46 +25,65 @@ NOBODY, SEVERAL = -1, -2
 class Finding(NamedTuple):
     owners: dict[Edge, list[Tensor]]  # for each of the first two dimensions, of each index
     murky: set[int]  # the nodes where a NaN hid some rows
+    reached: set[int]  # those that were not watched, but are known to get a gradient
 
 
 def probe(graph: Graph) -> Finding:
-    examples, device = graph.examples, graph.losses.device
+    watched = set(range(len(graph.nodes))) - graph.weights
+    if not (finding := probe_some(graph, watched)).murky:
+        return finding
+    with finite_saved_tensors(graph):
+        return probe_some(graph, watched)
+
+
+def probe_some(graph: Graph, watched: Set[int]) -> Finding:
+    """Follows every other node only until it has had a gradient."""
+    examples, seeds = graph.examples, uneven_seeds(graph)
     passes = next(k for k in count(2) if math.comb(k, k // 2) >= examples)
     subsets = islice(combinations(range(passes), passes // 2), examples)
-    codes = torch.tensor([sum(1 << bit for bit in subset) for subset in subsets], device="cpu")
-    seen: dict[Edge, list[Tensor]] = {}
-    murky: set[int] = set()
+    codes = np.array([sum(1 << bit for bit in subset) for subset in subsets])
+    pending = set(range(len(graph.nodes))) - graph.weights
+    seen: dict[tuple[Edge, int], NDArray[np.int64]] = {}
+    murky, reached = set[int](), set[int]()
+    sizes: dict[tuple[Edge, int], Tensor] = {}
 
-    def note(position: int, gradients: Sequence[Tensor | None]) -> None:
+    def note(position: int, gradients: Gradients) -> None:
         for output, gradient in enumerate(gradients):
             if gradient is not None and gradient.numel():
-                sizes = row_sizes(gradient)
-                if sizes[0].isnan().any():
-                    murky.add(position)
-                lit = [(size > 0).long() << bit for size in sizes]
-                before = seen.get(Edge(position, output), lit)
-                seen[Edge(position, output)] = [a | b for a, b in zip(lit, before, strict=True)]
+                each = row_sizes(gradient) if position in watched else [_is_lit(gradient)]
+                sizes.update(((Edge(position, output), dim), x) for dim, x in enumerate(each))
 
-    parameters = list(graph.parameters.values())
-    of_no_example = graph.backward(torch.zeros_like(graph.losses), parameters)
-    is_spoiled = any(g is not None and g.to_dense().isnan().any() for g in of_no_example)
-    del of_no_example
-    hooks = [
-        node.register_prehook(partial(note, position))
-        for position, node in enumerate(graph.nodes)
-        if position not in graph.weights
-    ]
-    try:
-        with finite_saved_tensors(graph) if is_spoiled else nullcontext():
-            for bit in range(passes):
-                taken = (codes >> bit & 1).to(device)
-                graph.backward(uneven_seeds(graph) * taken, parameters)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    owner = codes.new_full((1 << passes,), SEVERAL)
-    owner[0], owner[codes] = NOBODY, torch.arange(examples, device="cpu")
-    return Finding({edge: [owner[x] for x in lit] for edge, lit in seen.items()}, murky)
+    for bit in range(passes):
+        graph.visit(pending, note, seeds * torch.from_numpy(codes >> bit & 1).to(seeds))
+        for (edge, dim), values in _on_the_host(sizes).items():
+            if edge.position in watched:
+                seen[edge, dim] = seen.get((edge, dim), 0) | (values > 0).astype(np.int64) << bit
+                murky.update([edge.position] if np.isnan(values).any() else [])
+            elif values[0]:
+                reached.add(edge.position)
+        sizes.clear()
+        pending -= reached
+    owner = np.full(1 << passes, SEVERAL)
+    owner[0], owner[codes] = NOBODY, np.arange(examples)
+    owners: dict[Edge, list[Tensor]] = {}
+    for (edge, _), lit in seen.items():
+        owners.setdefault(edge, []).append(torch.from_numpy(owner[lit]))
+    return Finding(owners, murky, reached)
+
+
+def _on_the_host(sizes: dict[tuple[Edge, int], Tensor]) -> dict[tuple[Edge, int], NDArray[Any]]:
+    """With one wait for each device."""
+    found: dict[tuple[Edge, int], NDArray[Any]] = {}
+    for device in {x.device for x in sizes.values()}:
+        some = {key: x for key, x in sizes.items() if x.device == device}
+        flat = upcast(torch.cat(list(some.values()))).cpu().numpy()
+        ends = accumulate(map(len, some.values()), initial=0)
+        found |= {key: flat[a:b] for key, (a, b) in zip(some, pairwise(ends), strict=True)}
+    return found
+
+
+def _is_lit(gradient: Tensor) -> Tensor:
+    return gradient.to_dense().any()[None]
 
 
 def uneven_seeds(graph: Graph) -> Tensor:
@@ -77,4 +97,4 @@ def row_sizes(gradient: Tensor) -> list[Tensor]:
     sizes = torch.atleast_1d(gradient.to_dense()).abs()
     if sizes.dim() > 2:
         sizes = sizes.flatten(2).sum(2)
-    return [sizes.cpu()] if sizes.dim() == 1 else [sizes.sum(1).cpu(), sizes.sum(0).cpu()]
+    return [sizes] if sizes.dim() == 1 else [sizes.sum(1), sizes.sum(0)]

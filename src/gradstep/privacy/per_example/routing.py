@@ -1,19 +1,21 @@
 """Whether the next batch's data could send rows to other examples than a probe saw them go to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor, arange
 
 from gradstep.compat.internals import saved
-from gradstep.privacy.per_example.graph import COPIES, RESHAPES, Edge, Graph
+from gradstep.privacy.per_example.graph import COPIES, PERMUTATIONS, RESHAPES, Edge, Graph
 from gradstep.privacy.per_example.probe import NOBODY, SEVERAL
 from gradstep.privacy.per_example.row_layout import Layout, fitting, tells_apart
 
 _BY_INDEX = (
     *("Index", "UnsafeIndex", "Gather", "Scatter", "MaskedSelect", "MaskedScatter", "Take", "Put"),
     *("Sort", "Topk", "PackPadded", "RepeatInterleave", "SegmentReduce", "Embedding", "Sparse"),
+    "GroupedMm",
 )
-_VIEWS = COPIES | RESHAPES | {f"{name}Backward0" for name in ("Transpose", "Permute", "T")}
+_LOOKUPS = {f"{name}Backward0" for name in ("Embedding", "EmbeddingBag", "Index", "IndexSelect")}
+_VIEWS = COPIES | RESHAPES | PERMUTATIONS
 # These regroup rows too, but only by their sizes and by settings that are part of a graph's form.
 _STATIC = ("Cat", "Stack", "Split", "UnsafeSplit", "Slice", "Repeat", "AsStrided")
 _BROADCASTS = {f"{name}Backward0" for name in ("Add", "Sub", "Mul", "Div", "Where", "Expand")}
@@ -26,12 +28,17 @@ _CONTRACTED = {
 }
 
 
-def goes_by_index(graph: Graph, position: int) -> bool:
-    kind, node, source = graph.kinds[position], graph.nodes[position], graph.inputs[position][:1]
-    if not kind.startswith(_BY_INDEX):
-        return False
-    if kind == "EmbeddingBackward0":
-        return source[0] is None or source[0].position not in graph.weights
+def going_by_index(graph: Graph) -> Iterator[int]:
+    kinds = {kind for kind in set(graph.kinds) if kind.startswith(_BY_INDEX)}
+    positions = (i for i, kind in enumerate(graph.kinds) if kind in kinds) if kinds else ()
+    return (position for position in positions if _goes_by_index(graph, position))
+
+
+def _goes_by_index(graph: Graph, position: int) -> bool:
+    kind, node = graph.kinds[position], graph.nodes[position]
+    source, *others = graph.inputs[position]
+    if kind in _LOOKUPS and source and source.position in graph.weights and not any(others):
+        return False  # it reads rows of a table, and not those of examples
     if kind == "GatherBackward0":  # picking each example's label
         rank = len(graph.shape(Edge(position, 0)))
         return rank < 2 or saved(node, "dim") not in (rank - 1, 2**64 - 1)

@@ -1,0 +1,114 @@
+"""Rows that are packed, put in bags or routed to experts, against a loop over examples."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from private_support import (
+    Engine,
+    Net,
+    Recorder,
+    assert_near,
+    check_against_loop,
+    clipped_sum,
+    example_gradients,
+    slow_path,
+)
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+
+@pytest.mark.parametrize("bad_example", [False, True])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_packed_sequences(kind, bad_example):
+    def losses_of(model, x, lengths):
+        packed = pack_padded_sequence(model.first(x), lengths, True, enforce_sorted=False)
+        return pad_packed_sequence(model.cells(packed)[0])[0].sin().sum((0, 2))
+
+    model = Net(first=nn.Linear(3, 4), cells=kind(4, 3, bidirectional=True))
+    x, lengths = torch.randn(6, 4, 3), torch.tensor([2, 4, 1, 3, 3, 1])
+    x[3, 1] = math.nan if bad_example else 1
+    check_against_loop(model, losses_of, x, lengths, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("last_offset", [False, True])
+@pytest.mark.parametrize("mode", ["sum", "weighted", "mean", "max"])
+def test_bags(mode, last_offset):
+    def losses_of(model, items):
+        """Zeros end a bag, and item 3 is the layer's own padding."""
+        flat, sizes = items[items > 0], (items > 0).view(-1, 3).sum(1)
+        offsets = F.pad(sizes.cumsum(0), (1, 0))[: None if last_offset else -1]
+        shares = flat.sqrt().to(model.head.weight) if mode == "weighted" else None
+        return model.head(model.bags(flat, offsets, shares).view(len(items), -1))[:, 0].sin()
+
+    settings = dict(mode=mode.replace("weighted", "sum"), include_last_offset=last_offset)
+    padding = 3 if last_offset else None
+    model = Net(bags=nn.EmbeddingBag(7, 4, padding_idx=padding, **settings), head=nn.Linear(8, 1))
+    items = torch.randint(7, (6, 6))
+    items[1, :3], items[2, 3:], items[:, -1], items[5, 0] = 0, 3, 0, 1
+    check_against_loop(model, losses_of, items, with_checks=not last_offset)
+
+
+def looped(w, tokens, experts):
+    result = torch.zeros_like(tokens)
+    for expert in experts.unique():
+        (rows,) = torch.where(experts == expert)
+        result = result.index_add(0, rows, F.linear(tokens[rows], w[expert]))
+    return result
+
+
+def grouped(w, tokens, experts):
+    if w.dtype is torch.float64:
+        return looped(w, tokens, experts)
+    order, ends = experts.argsort(), experts.bincount(minlength=len(w)).cumsum(0).int()
+    sorted_rows = F.grouped_mm(tokens[order], w.mT, offs=ends)
+    return torch.empty_like(sorted_rows).index_copy(0, order, sorted_rows)
+
+
+def with_experts(run):
+    def losses_of(model, x):
+        tokens = model.first(x).flatten(0, 1)
+        shares, experts = model.router(tokens).softmax(1).max(1)
+        return (run(model.w, tokens, experts) * shares[:, None]).view(len(x), -1).sin().sum(1)
+
+    model = Net(first=nn.Linear(4, 4), router=nn.Linear(4, 6, False), w=torch.randn(6, 4, 4))
+    return model, losses_of
+
+
+@pytest.mark.parametrize("bad_example", [False, True])
+@pytest.mark.parametrize("run", [looped, grouped])
+def test_experts(run, bad_example):
+    x = 3 * torch.randn(6, 3, 4)
+    x[3, 1] = math.nan if bad_example else 1
+    check_against_loop(*with_experts(run), x, tolerance=1e-4)
+
+
+def test_a_routed_graph_that_starts_to_mix_by_less_than_rounding_is_refused(no_random_trials):
+    def losses_of(x):
+        order = x[:, 0].argsort()
+        h = model(x[order]).tanh()[order.argsort()]
+        return (h + shares[0] * h.roll(1, 0)).square().sum(1)
+
+    model, shares, x = nn.Linear(4, 2), [0], torch.randn(9, 4)
+    opt = Recorder(model, 9, 1)
+    with slow_path(False):
+        for _ in range(3):
+            opt.sum_of(losses_of, x)
+    shares[0] = 1e-9
+    with pytest.raises(RuntimeError, match="examples mix"), slow_path(False):
+        opt.sum_of(losses_of, x)
+
+
+def test_a_routed_graph_may_start_to_share_a_tensor():
+    def losses_of(model, x):
+        order = x[:, 0].argsort()
+        h = model.a(x[order])[order.argsort()]
+        return (h * (model.gain.exp() if shares else model.gain)).sin().sum(1)
+
+    model = Net(a=nn.Linear(4, 2), gain=torch.randn(2))
+    engine = Engine(model, 0.5)
+    for shares in False, False, True, True, False:  # noqa: B007
+        x = torch.randn(5, 4)
+        expected = clipped_sum(example_gradients(model, losses_of, x), 0.5)
+        assert_near(engine.sum_of(losses_of(model, x)), expected)
