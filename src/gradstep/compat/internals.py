@@ -152,7 +152,7 @@ def saves_tensor(node: Any, name: str) -> bool:
 def saved_records(node: Any) -> list[tuple[str, Any]]:
     """As they are stored, so that no hook of checkpointing or offloading runs."""
     found = []
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         raw = getattr(node, f"_raw_saved_{name}")
         found += [(name, x) for x in filter(None, raw if isinstance(raw, tuple) else [raw])]
     return found

@@ -8,6 +8,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
+from operator import is_
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +26,9 @@ BATCH_SIZE = {True: 2**21, False: 2**25}  # elements, by whether they are on a C
 _SMALL = 2**17  # elements of a stack that costs less to pad than to run in parts
 _ALIGNMENT = 16  # elements
 
+# The keyword arguments of calls in this step, by the call's id, the group and the counters.
+Keywords = dict[tuple[int, int, bytes], dict[str, Any]]
+
 
 class Team(Protocol):
     """Ranks that all hold the same rows, and divide the costly calls among them."""
@@ -38,7 +43,7 @@ class Team(Protocol):
 
 class Batch:
     def __init__(self, rows: dict[int, Row], kind: type[Executor], inputs: Inputs) -> None:
-        self._rows, self._kind, self._inputs = rows, kind, inputs
+        self._rows, self._indices, self._kind, self._inputs = rows, list(rows), kind, inputs
         self._first = first = next(iter(rows.values()))
         self.calls, weight = first.variant.trace().calls, first.weight
         self._is_padded = (
@@ -47,7 +52,12 @@ class Batch:
         self._size = max(row.weight.numel() for row in rows.values())
         self._length = -(-len(rows) * self._size // _ALIGNMENT) * _ALIGNMENT  # of a stack
         self.room_needed = self._length * sum(len(call.columns) for call in self.calls)
+        self.device_type = weight.device.type
         self.room_kind = weight.device, working_dtype(weight.dtype)
+        self._is_sharded = dtensor.is_sharded(first.parameter)
+        states = (call.callee.state for call in self.calls)
+        names = (list(state((*first.parameter.shape,))) if state else [] for state in states)
+        self._state_names = dict(zip(map(id, self.calls), names, strict=True))
         self.can_be_shared = _can_be_shared(first)
         shape = first.parameter.shape  # not the shard's, so that all ranks take one order
         self.cost = len(rows) * shape.numel() * min(shape[:1].numel(), shape[1:].numel())
@@ -75,12 +85,12 @@ class Batch:
         ]
 
     def is_idle(self) -> bool:
-        return all(self._inputs.gradients[i] is None for i in self._rows)
+        return all(map(is_, map(self._inputs.gradients.__getitem__, self._rows), repeat(None)))
 
-    def call(self, norm: float | Tensor) -> None:
+    def call(self, norm: float | Tensor, known: Keywords) -> None:
         """Leaves each call's result in its first column. Nothing else changes before `finish`."""
         inputs, cohorts = self._inputs, defaultdict(list)
-        self._changes: list[tuple[list[Tensor], Tensor]] = []
+        self._changes: list[tuple[Tensor, Tensor]] = []
         if self._is_padded:
             self._room.zero_()
         for place, i in enumerate(self._rows):
@@ -89,27 +99,27 @@ class Batch:
         for call, stage in zip(self.calls, self._stages, strict=False):
             for launch in stage.launches(norm):
                 launch()
-            for places in cohorts.values():
-                self._call_on(call, places)
+            for counters, places in cohorts.items():
+                if (key := (id(call), group := self._first.group, counters)) not in known:
+                    leaves = inputs.leaves(self._indices[places[0]], group)
+                    numbers = map(float, scalars.results(call.numbers, leaves))
+                    known[key] = call.settings | dict(zip(call.names, numbers, strict=True))
+                self._call_on(call, places, known[key])
 
     def finish(self, norm: float | Tensor) -> None:
         for launch in self._stages[-1].launches(norm):
             launch()
-        for targets, values in vars(self).pop("_changes", ()):
-            foreach_copy_(targets, values.unbind())
+        if changes := vars(self).pop("_changes", ()):
+            foreach_copy_(*zip(*changes, strict=True))
 
-    def _call_on(self, call: Call, places: list[int]) -> None:
-        indices, first = list(self._rows), self._first
-        rows = [self._rows[indices[place]] for place in places]
+    def _call_on(self, call: Call, places: list[int], keywords: dict[str, Any]) -> None:
+        rows, first = [self._rows[self._indices[place]] for place in places], self._first
         stacks = [self._stacks[column] for column in call.columns]
-        is_all = len(places) == len(indices)
+        is_all = len(places) == len(self._rows)
         arguments = stacks if is_all else [stack[places] for stack in stacks]
-        arguments = [dtensor.gather_stack(x, first.parameter) for x in arguments]
-        numbers = scalars.results(
-            call.numbers, self._inputs.leaves(indices[places[0]], first.group)
-        )
-        keywords = call.settings | dict(zip(call.names, map(float, numbers), strict=True))
-        names = call.callee.state(tuple(first.parameter.shape)) if call.callee.state else {}
+        if self._is_sharded:
+            arguments = [dtensor.gather_stack(x, first.parameter) for x in arguments]
+        names = self._state_names[id(call)]
         old = {name: _stack([row.own_state[name] for row in rows]) for name in names}
         result, state = call.callee.run(arguments, keywords, old)
         overwritten = set(map(storage_id, (stacks[0], *old.values())))  # before they are read
@@ -118,8 +128,14 @@ class Batch:
                 is_apart = storage_id(after) not in overwritten
                 if not (is_apart and after.is_cpu and math.isfinite(after.sum())):
                     after = torch.where(after.isfinite(), after, before)
-                self._changes.append(([row.own_state[name] for row in rows], after))
-        result = dtensor.shard_stack(result, first.parameter)
+                if len(rows) == 1:  # then `before` is a view of the state
+                    self._changes.append((before, after))
+                else:
+                    self._changes += zip(
+                        (x.own_state[name] for x in rows), after.unbind(), strict=True
+                    )
+        if self._is_sharded:
+            result = dtensor.shard_stack(result, first.parameter)
         if not is_all:
             stacks[0][places] = result
         elif not result.is_set_to(stacks[0]):
@@ -160,12 +176,13 @@ class Batches:
         must_know = self._has_state or follows_first or type(norm) is float
         if must_know and not float(norm) <= self._inputs.limit[0]:
             return
+        known: Keywords = {}
         for batches, is_shared in self._rounds:
             active = {seat: batch for seat, batch in enumerate(batches) if not batch.is_idle()}
-            with _without_autocast(batches[0].room_kind[0].type):
+            with _without_autocast(batches[0].device_type):
                 for seat, batch in active.items():
                     if not (is_shared and team) or seat == team.rank:
-                        batch.call(norm)
+                        batch.call(norm, known)
             if team and active and (is_shared or follows_first):
                 team.share(
                     [(b.flat[c.columns[0]], seat) for seat, b in active.items() for c in b.calls]
@@ -228,4 +245,4 @@ def _can_be_shared(row: Row) -> bool:
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:
-    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
+    return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(tensors)

@@ -49,7 +49,8 @@ class Inputs:
         self.block = np.zeros(self._starts[-1] + groups * scalars, np.int64)
         head, addresses, counts, numbers = np.split(self.block, self._starts)
         # What turns the gradients into the true, averaged ones, and the largest norm to apply.
-        self.unscale, self.limit = np.split(head.view(np.float64), 2)
+        self.unscale, limit = np.split(head.view(np.float64), 2)
+        self.limit: Any = limit.data  # which is quicker to read than an array
         self.gradient_addresses = addresses  # 0 where a row has no dense gradient
         self.counters = counts.view(np.float64).reshape(rows, counters)
         self.steps = self.counters[:, 0]

@@ -74,7 +74,7 @@ class GradientColumn:
                 return False
         if positions is None:
             self._buffer[:] = addresses
-        else:
+        elif addresses:
             inputs.gradient_addresses[positions] = np.frombuffer(addresses, np.int64)
         self._addresses = addresses
         inputs.gradients = gradients  # keeps the memory behind the addresses alive

@@ -1,6 +1,6 @@
 """Keeps Ctrl-C from cutting an update in half."""
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # `signal` spends 30 µs on its enums
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

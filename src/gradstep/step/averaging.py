@@ -45,16 +45,15 @@ def swapped(
         partial(increment_versions, list(values)),
         torch.clear_autocast_cache,
     ]
-    restore = [
+    restore: list[Callable[[], Any]] = [
         *_reassignments(parameters.layers),
         *map(partial, writes, [dtensor.local(shard).data.clone() for shard in shards]),
         *announce,
         partial(open_swaps.pop, token, None),
         partial(dtensor.drop_gathered, list(shards)),
     ]
-    undo = chain(
-        map(setattr, tensors, repeat("data"), list(map(_data, tensors))), map(call, restore)
-    )
+    rebind: Iterator[Any] = map(setattr, tensors, repeat("data"), list(map(_data, tensors)))
+    undo = chain(rebind, map(call, restore))
     try:
         try:
             open_swaps[token] = parameters.ids

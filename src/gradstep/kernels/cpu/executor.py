@@ -43,6 +43,7 @@ class NumbaExecutor(Executor):
         # Kernels hold the addresses of all these arrays, so they live as long as the executor.
         self._addresses = self.addresses()
         self._statistics = np.zeros((len(inputs.steps), 3))
+        self._read_statistics = self._statistics.data.tobytes
         self._norm = ctypes.c_double()
         parts = [self._cut(indices) for indices in self.variants.values()]
         self._chunks = np.concatenate(parts)
@@ -76,7 +77,7 @@ class NumbaExecutor(Executor):
     def measure(self) -> tuple[float, bytes]:
         for launch in self._compiled()[0]:
             launch()
-        return self._total(), self._statistics.tobytes()
+        return self._total(), self._read_statistics()
 
     def launches(self, norm: float | Tensor) -> list[Launch]:
         self._norm.value = norm = float(norm)

@@ -18,7 +18,7 @@ from numba.core.registry import cpu_target
 
 from gradstep.kernels import element, executor
 from gradstep.kernels.cpu import emitter, reduction, simd, vectors
-from gradstep.kernels.cpu.simd import call, pointer, sum_span, update_span
+from gradstep.kernels.cpu.simd import call, pointer, prefetch_span, sum_span, update_span
 from gradstep.kernels.executor import MAX_ABS, NORM, SUM_ABS
 from gradstep.kernels.trace import Program
 
@@ -32,8 +32,10 @@ CHUNK = np.dtype(
 JOB = np.dtype(
     [(name, np.int64) for name in ("chunks", "chunk_count", "rows", "gradients")]
     + [(name, np.int64) for name in ("statistics", "norm", "unscale")]
-    + [(name, np.int64) for name in ("indices", "width")]  # of a sparse gradient's rows
+    + [(name, np.int64) for name in ("stored", "count", "width")]  # of a sparse gradient's rows
 )
+# A distinct row of a sparse gradient, and the address of its values.
+STORED = np.dtype([("index", np.int64), ("values", np.int64)])
 
 _WORKER = types.void(types.int64, types.int64, types.voidptr)  # what torch_parallel_for calls
 # Read at import, so that an upgrade under a running process cannot file old code under a new key.
@@ -61,7 +63,7 @@ def address_kernel() -> Any:
 
 
 @cache
-def measure_kernel(dtype: torch.dtype) -> Any:
+def measure_kernel(dtype: torch.dtype, is_sparse: bool = False) -> Any:
     name = str(dtype).removeprefix("torch.")
     # Beyond `safe` and its inverse, squares could leave the range, so we add them again, rescaled.
     safe, rescale = (2.0**450, 2.0**600) if dtype is torch.float64 else (2.0**40, 2.0**88)
@@ -70,22 +72,31 @@ def measure_kernel(dtype: torch.dtype) -> Any:
         job = carray(context, 1, JOB)[0]
         chunks = carray(pointer(job.chunks), job.chunk_count, CHUNK)
         gradients = carray(pointer(job.gradients), job.rows, np.int64)
-        for i in range(job.chunk_count):
-            chunk = chunks[i]
-            if not begin <= chunk.position < end:
-                continue
-            gradient = gradients[chunk.row]
-            stop, factor = chunk.stop if gradient else chunk.start, 1.0
-            goes_on = i + 1 < job.chunk_count and chunks[i + 1].row == chunk.row
-            ahead = stop - chunk.start if goes_on else 0
-            squares, total, largest = sum_span(name, gradient, chunk.start, stop, ahead, 1.0)
-            if largest != 0 and not 1 / safe < largest < safe:
-                factor = 1 / rescale if largest > 1 else rescale
-                squares, total, _ = sum_span(name, gradient, chunk.start, stop, 0, factor)
-            chunk.norm = math.sqrt(squares) / factor
-            chunk.sum_abs, chunk.max_abs = total / factor, largest
 
-    return compile_kernel(measure, _WORKER, name)
+        def sums(i: int, factor: float) -> Any:
+            if is_sparse:
+                squares = total = largest = 0.0
+                for row in carray(pointer(job.stored), job.count, STORED):
+                    found = sum_span(name, row.values, 0, job.width, job.width, factor)
+                    squares, total = squares + found[0], total + found[1]
+                    largest = max(largest, found[2])
+                return squares, total, largest
+            chunk = chunks[i]
+            stop = chunk.stop if gradients[chunk.row] else chunk.start
+            goes_on = i + 1 < len(chunks) and chunks[i + 1].row == chunk.row
+            ahead = stop - chunk.start if goes_on else 0
+            return sum_span(name, gradients[chunk.row], chunk.start, stop, ahead, factor)
+
+        for i in range(len(chunks)):
+            if begin <= chunks[i].position < end:
+                (squares, total, largest), factor = sums(i, 1.0), 1.0
+                if largest != 0 and not 1 / safe < largest < safe:
+                    factor = 1 / rescale if largest > 1 else rescale
+                    squares, total, _ = sums(i, factor)
+                chunks[i].norm = math.sqrt(squares) / factor
+                chunks[i].sum_abs, chunks[i].max_abs = total / factor, largest
+
+    return compile_kernel(measure, _WORKER, f"{name} {is_sparse}")
 
 
 @cache
@@ -137,20 +148,23 @@ def update_kernel(program: Program, wants_gradient: bool) -> Any:
 
 @cache
 def sparse_update_kernel(program: Program) -> Any:
-    """Updates the stored rows of one parameter, whose gradients lie one after the other."""
+    """Updates the stored rows of one parameter."""
     key, itemsize = _fingerprint(repr((program, "sparse"))), program.work.itemsize
     simd.programs[key] = program
 
     def update(begin: int, end: int, context: Any) -> None:
         job = carray(context, 1, JOB)[0]
         chunk = carray(pointer(job.chunks), 1, CHUNK)[0]
-        gradient = carray(pointer(job.gradients), job.rows, np.int64)[chunk.row]
-        indices, width = carray(pointer(job.indices), end, np.int64), job.width
+        stored, width = carray(pointer(job.stored), job.count, STORED), job.width
         norm = carray(pointer(job.norm), 1, np.float64)[0]
         unscale = carray(pointer(job.unscale), 1, np.float64)[0]
+        ahead = 1 + 256 // width  # rows, which lie anywhere, so that the CPU cannot foresee them
         for i in range(begin, end):
-            start = indices[i] * width
-            shifted = gradient + (i * width - start) * itemsize  # as if it were dense
+            if i + ahead < end:
+                later = stored[i + ahead].index * width
+                prefetch_span(key, chunk.addresses, later, later + min(width, 256))
+            start = stored[i].index * width
+            shifted = stored[i].values - start * itemsize  # as if it were dense
             addresses = shifted, chunk.addresses, chunk.scalars, chunk.counters
             update_span(key, addresses, (norm, unscale), start, start + width)
 

@@ -10,6 +10,7 @@ from numba.extending import intrinsic
 
 from gradstep.kernels.cpu.emitter import Emitter
 from gradstep.kernels.cpu.reduction import sum_magnitudes
+from gradstep.kernels.cpu.vectors import LANES, Vectors
 from gradstep.kernels.element import GRADIENT
 from gradstep.kernels.trace import Program
 
@@ -74,11 +75,33 @@ def update_span(
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         _, places, numbers, start, stop = arguments
         gradient, row, scalars, counters = cgutils.unpack_tuple(builder, places)
-        row = builder.inttoptr(row, _I64.as_pointer())
-        addresses = [builder.load(builder.gep(row, [_I64(i)])) for i in range(len(program.dtypes))]
+        addresses = _addresses(builder, row, program)
         addresses[GRADIENT] = gradient
         norm, unscale = cgutils.unpack_tuple(builder, numbers)
         leaves = {"norm": norm, "unscale": unscale, "scalar": scalars, "counter": counters}
         Emitter(builder, program, addresses, leaves).span(start, stop)
 
     return types.void(key, places, numbers, types.int64, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def prefetch_span(typing_context: Any, key: Any, row: Any, start: Any, stop: Any) -> Any:
+    """Asks for what a program will store into. `row` is where the addresses of its columns are."""
+    program = programs[key.literal_value]
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        _, row, start, stop = arguments
+        addresses, vectors = (
+            _addresses(builder, row, program),
+            Vectors(builder, LANES, program.work),
+        )
+        with cgutils.for_range_slice(builder, start, stop, _I64(LANES)) as (index, _):
+            for column, _ in program.stores:
+                vectors.prefetch(addresses[column], index, program.dtypes[column], 2)
+
+    return types.void(key, *[types.int64] * 3), emit
+
+
+def _addresses(builder: ir.IRBuilder, row: ir.Value, program: Program) -> list[ir.Value]:
+    row = builder.inttoptr(row, _I64.as_pointer())
+    return [builder.load(builder.gep(row, [_I64(i)])) for i in range(len(program.dtypes))]
