@@ -23,9 +23,13 @@ def _add_noise(values: Any, radii: Any, angles: Any, deviation: Any) -> None:
     """
     pairs = len(radii)
     first, second = values[:pairs], values[pairs:]
+    words = radii.view(np.int32)  # lanes of 64 bits would halve the width of the vectors
     for i in range(pairs):
         # Uniform in (0, 1], as 2^exponent * m with m near 1. Then log m = 2 atanh s.
-        high, low = np.int32(radii[i] >> 33 & 0x7FFFFFFF), np.int32(radii[i] & 0x7FFFFFFF)
+        high, low = (
+            np.int32(words[2 * i + 1] >> 1 & 0x7FFFFFFF),
+            np.int32(words[2 * i] & 0x7FFFFFFF),
+        )
         uniform = (f32(high) + (f32(low) + f32(0.5)) * f32(2.0**-31)) * f32(2.0**-31)
         bits = f32(uniform).view(np.int32)
         exponent = np.int32(bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradstep.extras import require
+from gradstep.kernels import backends
 
 _PIECE = 2**16  # noise values at a time, so that their random bits stay in the cache
 _BYTES = 6  # of the keystream, for each value
@@ -50,7 +51,7 @@ class Stream:
 
     def add_noise(self, values: Tensor, deviation: float) -> None:
         """Adds Gaussian noise to a flat tensor of even length."""
-        if values.is_cpu and values.dtype is torch.float32:
+        if values.dtype is torch.float32 and _is_compiled(values.device):
             return self._add_in_place(values.numpy(), deviation)
         # Float32 noise would leave a float64's last bits bare, so finer noise covers those.
         for part in values.split(_UPLOAD):
@@ -74,7 +75,7 @@ class Stream:
         threads.share_out(add, -(-len(values) // _PIECE))
 
     def _noise(self, count: int, device: torch.device) -> Tensor:
-        if device.type == "cpu":
+        if _is_compiled(device):
             noise = np.zeros(count, np.float32)
             self._add_in_place(noise, 1)
             return torch.from_numpy(noise)
@@ -86,7 +87,7 @@ class Stream:
 
     def _upload(self, size: int, device: torch.device) -> Tensor:
         """So many bytes of the keystream, as int32. The next are made while these travel."""
-        overlaps = device.type != "mps"  # which shares the host's memory, and pins none
+        overlaps = device.type not in ("cpu", "mps")  # MPS shares the memory of the host
         if len(self._uploads) == _IN_FLIGHT:
             self._uploads.popleft().synchronize()
         # Always a new buffer: torch does not reuse a pinned one before its transfer is done.
@@ -119,6 +120,10 @@ class Stream:
         ).encryptor()
 
 
+def _is_compiled(device: torch.device) -> bool:
+    return backends.resolve("auto", device) == "numba"
+
+
 def _read(encryptor: Any, size: int) -> NDArray[np.uint8]:
     room = np.empty(size + 15, np.uint8)  # the library asks for a block to spare
     encryptor.update_into(_ZEROS[:size], room)
@@ -129,10 +134,9 @@ def box_muller(words: Tensor) -> Tensor:
     """What `gaussian.add_noise` makes of each row of random int32, in operations of any device."""
     pairs = words.shape[1] // 3
     radii, angles = words.split([2 * pairs, pairs], 1)
-    one, positive = words.new_ones(()), words.new_full((), 2**31 - 1)
-    low, high = (radii[:, ::2] & positive).float(), (radii[:, 1::2] >> one & positive).float()
+    low, high = (radii[:, ::2] & 0x7FFFFFFF).float(), (radii[:, 1::2] >> 1 & 0x7FFFFFFF).float()
     uniform = high.add_(low.add_(0.5), alpha=2.0**-31).mul_(2.0**-31)
     radius = uniform.log_().mul_(2).abs_().sqrt_()
-    angle = (angles | one).float().mul_(torch.pi * 2.0**-32)
-    cosine = angle.cos().mul_((angles & one).mul_(2).sub_(1))
+    angle = (angles | 1).float().mul_(torch.pi * 2.0**-32)
+    cosine = angle.cos().mul_((angles & 1).mul_(2).sub_(1))
     return torch.cat([angle.sin_().mul_(radius), cosine.mul_(radius)], 1)

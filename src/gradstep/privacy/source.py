@@ -17,6 +17,7 @@ from gradstep.privacy.lots import Sample
 from gradstep.privacy.per_example import recurrent
 from gradstep.privacy.per_example.clipping import Bound, Clipped
 from gradstep.privacy.per_example.graph import Graph
+from gradstep.privacy.per_example.precision import without_tf32
 from gradstep.privacy.sampling import SKIPPED, Sampler
 from gradstep.privacy.slow_path import SlowPathWarning
 from gradstep.privacy.sums import Sums
@@ -117,7 +118,8 @@ class PrivateSource(GradientSource):
             tally = self._open_tally()
             # The step reports a wrong count, as it must for a lot that falls short.
             fits = graph.examples + (tally.losses if tally else 0) <= len(sample.indices)
-            self._add(graph.examples, self._clip(graph, bound, retain_graph) if fits else None)
+            with without_tf32:  # once, for the two calls that need it
+                self._add(graph.examples, self._clip(graph, bound, retain_graph) if fits else None)
 
     def _read(self, losses: Tensor) -> tuple[Graph, Bound]:
         parameters, mechanism = self.parameters, self._sampler.mechanism

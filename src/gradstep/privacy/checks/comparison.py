@@ -42,9 +42,13 @@ class Outcome:
 
 
 class Reference:
-    """What examples gave alone, by their places in the batch, and the clipped sum of some."""
+    """What examples gave alone, by their places in the batch, and the clipped sum of some.
 
-    def __init__(self) -> None:
+    As far as it can be, that sum is not kept, but subtracted from `remainder`.
+    """
+
+    def __init__(self, remainder: dict[int, Tensor]) -> None:
+        self._remainder = remainder
         self._losses: dict[int, float] = {}
         self._norms: dict[int, dict[int, float]] = {}
         self._sum: dict[int, Tensor] = {}
@@ -62,7 +66,10 @@ class Reference:
             factors = {i: clip / max(norms[i] if per_tensor else total, clip) for i in norms}
             self._summed_norms.append(math.hypot(*(factors[i] * norms[i] for i in norms)))
             for i, gradient in alone.gradient.items():
-                self._sum[i] = gradient.mul_(factors[i]).add_(self._sum.get(i, 0))
+                if i in self._remainder:
+                    self._remainder[i].sub_(gradient, alpha=factors[i])
+                else:
+                    self._sum[i] = gradient.mul_(factors[i]).add_(self._sum.get(i, 0))
         alone.gradient.clear()
 
     def agrees(

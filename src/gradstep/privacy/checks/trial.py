@@ -67,9 +67,9 @@ class TrialRun:
         outcome.losses += (graph.losses / bound.scale).tolist()
         if self._picks is None:
             seeds = torch.full_like(graph.losses, 1 / self.rows)
-            gradients = graph.backward(seeds, list(graph.parameters.values()))
-            for i, gradient in zip(graph.parameters, gradients, strict=True):
-                if gradient is not None:
+            gradients = list(graph.backward(seeds, list(graph.parameters.values())))
+            for i in reversed(graph.parameters):  # each is freed as it is copied
+                if (gradient := gradients.pop()) is not None:
                     gradient = upcast(gradient.to_dense()) / bound.scale
                     outcome.gradient[i] = gradient.add_(outcome.gradient.get(i, 0))
             return
@@ -137,7 +137,7 @@ class Trial:
             raise errors.miscount(whole.rows, 0)
         if whole.rows == 1:
             return (yield from self._check_single(whole, level))
-        references = yield from self._run_alone(whole, picks, picks, level)
+        references = yield from self._run_alone(whole, picks, None, level)
         # One example that is not finite may have spoiled others, which only they alone can show.
         if any(map(_may_have_spread, whole.outcomes.values())) or not self._agree(
             whole, references
@@ -154,18 +154,22 @@ class Trial:
         return [*sorted(places, key=lambda i: size_of(self._examples[i]))[:1], count - 1]
 
     def _run_alone(
-        self, whole: TrialRun, places: Sequence[int], summed: Sequence[int], level: float
+        self, whole: TrialRun, places: Sequence[int], summed: Sequence[int] | None, level: float
     ) -> Generator[Any, None, dict[Key, Reference]]:
+        """With no `summed`, all are taken off the sum of `whole`, which saves a copy."""
         # Much code fails on a batch of one, so an example is "alone" beside a copy of itself.
         copies = 2 if whole.rows > 2 else 1
-        references = {key: Reference() for key in whole.outcomes}
+        references = {
+            key: Reference(x.gradient if summed is None else {})
+            for key, x in whole.outcomes.items()
+        }
         runs: list[TrialRun] = []
         for place in places:
             alone = yield from self._run([self._examples[place]] * copies, level, None)
             self._compare_writes(whole, runs := [*runs[:1], alone])
             self.saw_padding |= alone.width < whole.width
             for key, reference in references.items():
-                reference.add(place, _same_call(alone, key), place in summed)
+                reference.add(place, _same_call(alone, key), summed is None or place in summed)
         return references
 
     def _agree(

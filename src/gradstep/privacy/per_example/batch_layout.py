@@ -21,6 +21,7 @@ from gradstep.privacy.per_example.probe import (
     probe,
     probe_some,
     row_sizes,
+    surely_reached,
     uneven_seeds,
 )
 from gradstep.privacy.per_example.row_layout import Layout, Ragged, fitting, tells_apart
@@ -77,10 +78,12 @@ class Surveyor:
         if self._sharing is not None:
             shared = graph.weights | _computed_from(graph, self._sharing)
             if _is_routed(graph, shared):
-                finding = probe_some(graph, _takers(graph, shared) - graph.weights)
+                others = set(range(len(graph.nodes))) - graph.weights
+                doubtful = others - surely_reached(graph, others)
+                watched = (doubtful | _takers(graph, shared | doubtful)) & others
                 with suppress(_UnwatchedError):
-                    if not finding.murky:
-                        return _measure(graph, finding, reusable=False)
+                    if not (finding := probe_some(graph, watched)).murky:
+                        return _measure(graph, finding, unwatched=others - watched)
         found = _measure(graph, probe(graph))
         behind = set[int]().union(*map(graph.parameters_behind, found.shared))
         self._sharing = behind if _is_routed(graph, found.shared) else None
@@ -110,8 +113,9 @@ def _is_routed(graph: Graph, shared: set[int]) -> bool:
     return any(i not in shared for i in routing.going_by_index(graph))
 
 
-def _measure(graph: Graph, finding: Finding, reusable: bool = True) -> BatchLayout:
-    found = BatchLayout(graph.examples, reusable=reusable)
+def _measure(graph: Graph, finding: Finding, unwatched: set[int] | None = None) -> BatchLayout:
+    """The `unwatched` nodes get a gradient, but the probe did not follow their rows."""
+    found = BatchLayout(graph.examples, reusable=unwatched is None)
     outputs: dict[int, list[list[Tensor]]] = {}
     for edge, owners in finding.owners.items():
         if any((along != NOBODY).any() for along in owners):
@@ -123,7 +127,7 @@ def _measure(graph: Graph, finding: Finding, reusable: bool = True) -> BatchLayo
         edges = [edge for edge in inputs if edge]
         own = [edge for edge in edges if edge.position not in shared]
         is_all_shared = found.silent.issuperset(edge.position for edge in own)
-        if position in finding.reached:
+        if unwatched and position in unwatched:
             if is_all_shared or len(own) < len(edges):
                 raise _UnwatchedError
         elif position not in outputs:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradstep.kernels import backends
 from gradstep.kernels.element import upcast
 from gradstep.privacy.per_example.gradients import (
     ExampleGradients,
@@ -41,7 +42,11 @@ class Patches(ExampleGradients):
         self.footprint = images[0].numel() + rows[0].numel()
         self._frames, self._positions = images.shape[1], math.prod(rows.shape[3:])
         # With few channels, torch's grouped convolution is slower than either of these ways.
-        self._correlates = shape[1] < 32 and images.is_cpu and images.dtype is not torch.float64
+        self._correlates = (
+            shape[1] < 32
+            and images.dtype is not torch.float64
+            and backends.resolve("auto", images.device) == "numba"
+        )
         self._unfolds = shape[1] < 16 and not self._correlates
 
     def examples(self, start: int, stop: int) -> Tensor:

@@ -29,8 +29,13 @@ def chunk_size(elements: int, device: torch.device) -> int:
     return max((CACHE if device.type == "cpu" else _ON_A_DEVICE) // max(elements, 1), 1)
 
 
+def joined(chunks: list[Tensor]) -> Tensor:
+    return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
+
+
 def norms_of(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x.reshape(len(x), -1), dim=1)  # type: ignore[no-any-return]
+    dims = tuple(range(1, x.dim()))
+    return torch.linalg.vector_norm(x, dim=dims) if dims else x.abs()  # type: ignore[no-any-return]
 
 
 class Summand(Protocol):
@@ -63,7 +68,7 @@ class ExampleGradients(ABC):
             norms.append(norms_of(piece))
             if keeps:
                 pieces.append(piece)
-        return torch.cat(norms), Pieces(pieces) if keeps else self
+        return joined(norms), Pieces(pieces) if keeps else self
 
     def is_kept(self) -> bool:
         return math.prod(self.shape) <= min(_KEEP * self.footprint, _LARGEST // self.count)
@@ -83,17 +88,29 @@ class Pieces:
         self._pieces = pieces
 
     def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None:
-        sizes, flat = [len(piece) for piece in self._pieces], total.view(-1)
-        parts = factors.split_with_sizes(sizes) if len(sizes) > 1 else [factors]
-        for piece, part, size in zip(self._pieces, parts, sizes, strict=True):
-            flat.addmv_(finite(piece, dirty).reshape(size, -1).to(total.dtype).T, part)
+        start, flat = 0, total.view(-1)
+        for piece in self._pieces:
+            stop = start + piece.shape[0]
+            rows = _like(
+                total, piece if piece.dim() == 2 else piece.reshape(stop - start, -1), dirty
+            )
+            flat.addmv_(rows.T, factors if len(self._pieces) == 1 else factors[start:stop])
+            start = stop
+
+
+def _like(total: Tensor, x: Tensor, dirty: bool) -> Tensor:
+    return finite(x if x.dtype is total.dtype else x.to(total.dtype), dirty)
 
 
 class Dense(ExampleGradients):
     """The gradients themselves."""
 
     def __init__(self, values: Tensor) -> None:
-        self.values, self.count, self.shape = upcast(values), len(values), tuple(values.shape[1:])
+        self.values, self.count, self.shape = (
+            upcast(values),
+            values.shape[0],
+            tuple(values.shape[1:]),
+        )
         self.footprint, self.device = math.prod(self.shape), values.device
 
     def examples(self, start: int, stop: int) -> Tensor:
@@ -110,7 +127,7 @@ class Outer(ExampleGradients):
     """`left[i].T @ right[i]`, a sum of outer products over the rows that example i has."""
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
-        self.left, self.right, self.count = left, right, len(left)
+        self.left, self.right, self.count = left, right, left.shape[0]
         self.shape, self.device = (left.shape[2], right.shape[2]), left.device
         self.footprint = left.shape[1] * sum(self.shape)
 
@@ -135,7 +152,7 @@ class Outer(ExampleGradients):
         for left, right in in_chunks((self.left, self.right), size):
             left, right = upcast(left), upcast(right)
             norms.append(norms_from_grams(left @ left.mT, right @ right.mT))
-        return resolve_doubts(torch.cat(norms), self), self
+        return resolve_doubts(joined(norms), self), self
 
     def _gram_is_cheap(self) -> bool:
         """Against the cost of writing each example's gradient out and reading it twice."""
@@ -145,7 +162,7 @@ class Outer(ExampleGradients):
         size = max(_ON_A_DEVICE // max(self.footprint, 1), 1)  # which bounds the copies
         operands = self.left, self.right, factors.view(-1, 1, 1)
         for *sides, part in in_chunks(operands, size):
-            left, right = (finite(x, dirty).to(total.dtype) for x in sides)
+            left, right = (_like(total, x, dirty) for x in sides)
             if self.shape[0] <= self.shape[1]:
                 left = left * part
             else:
@@ -154,7 +171,7 @@ class Outer(ExampleGradients):
 
 
 def in_chunks(tensors: Sequence[Tensor], size: int) -> Iterable[Sequence[Tensor]]:
-    if len(tensors[0]) <= size:
+    if tensors[0].shape[0] <= size:
         return [tensors]
     return zip(*(x.split(size) for x in tensors), strict=True)
 
@@ -162,8 +179,8 @@ def in_chunks(tensors: Sequence[Tensor], size: int) -> Iterable[Sequence[Tensor]
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds left.T @ right. On AMD's CPUs, oneDNN is twice as fast as the BLAS behind `addmm`."""
     # It must pay for copies of the operands, a pass over the result, and compiling for a new shape.
-    pays = min(*left.shape, right.shape[1]) >= 64 and len(left) * total.numel() >= 2**25
-    if not (pays and _HAS_WIDE_ONEDNN and total.is_cpu and total.dtype is torch.float32):
+    may = _HAS_WIDE_ONEDNN and total.is_cpu and total.dtype is torch.float32
+    if not may or min(*left.shape, right.shape[1]) < 64 or len(left) * total.numel() < 2**25:
         total.addmm_(left.T, right)
         return
     # It cannot add in place, so blocks bound the memory.
@@ -191,7 +208,7 @@ class Lookup(ExampleGradients):
 
     def __init__(self, indices: Tensor, values: Tensor, rows: int) -> None:
         self.indices, self.values, self.count = indices.long(), values, len(values)
-        self.shape, self.footprint = (rows, values.shape[2]), values[0].numel()
+        self.shape, self.footprint = (rows, values.shape[2]), math.prod(values.shape[1:])
         self.device = values.device
 
     def examples(self, start: int, stop: int) -> Tensor:
@@ -210,7 +227,7 @@ class Lookup(ExampleGradients):
         ], self
 
     def add_to(self, total: Tensor, factors: Tensor, dirty: bool) -> None:
-        values = finite(self.values, dirty).to(total.dtype) * factors[:, None, None]
+        values = _like(total, self.values, dirty) * factors[:, None, None]
         _add_rows(total.view(self.shape), self.indices, values)
 
     def _keys(self, start: int, stop: int) -> Tensor:

@@ -31,6 +31,9 @@ class Edge(NamedTuple):
     output: int
 
 
+_new_edge = partial(tuple.__new__, Edge)  # a third of the time of `Edge(...)`
+
+
 class Graph:
     """Nodes stand after their inputs. An input that leads to no private parameter is None."""
 
@@ -113,15 +116,18 @@ class Graph:
                 continue
             if children is None:
                 stack.append((node, children := node.next_functions))
-                stack += [(child, None) for child, _ in children if child not in positions]
+                for child, _ in children:
+                    if child not in positions:
+                        stack.append((child, None))
                 continue
-            inputs = tuple(
-                None if (at := positions[child]) is None else Edge(at, output)
-                for child, output in children
-            )
+            inputs, leads_on = [], False
+            for child, output in children:
+                at = positions[child]
+                inputs.append(None if at is None else _new_edge((at, output)))
+                leads_on = leads_on or at is not None
             kind, position = type(node).__name__, len(self.nodes)
             index = indices.get(id(node.variable)) if kind == "AccumulateGrad" else None
-            if index is None and not any(inputs):
+            if index is None and not leads_on:
                 positions[node] = None
                 continue
             if index is not None:
@@ -131,4 +137,4 @@ class Graph:
             positions[node] = position
             self.nodes.append(node)
             self.kinds.append(kind)
-            self.inputs.append(inputs)
+            self.inputs.append(tuple(inputs))

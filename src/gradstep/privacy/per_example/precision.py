@@ -42,7 +42,7 @@ def without_tf32() -> Iterator[None]:
 def full_precision(tensors: Iterable[Tensor]) -> Iterator[None]:
     """No TF32, and no autocast on the devices of `tensors`."""
     with without_tf32, ExitStack() as stack:
-        for device in {tensor.device.type for tensor in tensors}:
+        for device in {device.type for device in {tensor.device for tensor in tensors}}:
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
         yield

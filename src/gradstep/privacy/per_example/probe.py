@@ -6,7 +6,8 @@ it has several. A batch of 256 needs 11 passes.
 """
 
 import math
-from collections.abc import Set
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Set
 from itertools import accumulate, combinations, count, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -21,11 +22,12 @@ from gradstep.privacy.per_example.stand_ins import finite_saved_tensors
 
 NOBODY, SEVERAL = -1, -2
 
+Key = tuple[int, int, int]  # a node, its output, and a dimension of that
+
 
 class Finding(NamedTuple):
     owners: dict[Edge, list[Tensor]]  # for each of the first two dimensions, of each index
     murky: set[int]  # the nodes where a NaN hid some rows
-    reached: set[int]  # those that were not watched, but are known to get a gradient
 
 
 def probe(graph: Graph) -> Finding:
@@ -37,53 +39,51 @@ def probe(graph: Graph) -> Finding:
 
 
 def probe_some(graph: Graph, watched: Set[int]) -> Finding:
-    """Follows every other node only until it has had a gradient."""
     examples, seeds = graph.examples, uneven_seeds(graph)
     passes = next(k for k in count(2) if math.comb(k, k // 2) >= examples)
     subsets = islice(combinations(range(passes), passes // 2), examples)
     codes = np.array([sum(1 << bit for bit in subset) for subset in subsets])
-    pending = set(range(len(graph.nodes))) - graph.weights
-    seen: dict[tuple[Edge, int], NDArray[np.int64]] = {}
-    murky, reached = set[int](), set[int]()
-    sizes: dict[tuple[Edge, int], Tensor] = {}
+    seen: dict[Key, NDArray[np.int64]] = {}
+    murky = set[int]()
+    for bit in range(passes):
+        taken = seeds * torch.from_numpy(codes >> bit & 1).to(seeds)
+        for keys, sizes, ends in _look(graph, watched, row_sizes, taken):
+            lit, is_nan = (sizes > 0).astype(np.int64) << bit, np.isnan(sizes)
+            for key, (start, end) in zip(keys, pairwise(ends), strict=True):
+                seen[key] = seen[key] | lit[start:end] if key in seen else lit[start:end]
+            murky.update(
+                keys[i][0] for i in np.searchsorted(ends[1:], np.flatnonzero(is_nan), "right")
+            )
+    owner = np.full(1 << passes, SEVERAL)
+    owner[0], owner[codes] = NOBODY, np.arange(examples)
+    owners: dict[Edge, list[Tensor]] = {}
+    for (position, output, _), lit in seen.items():
+        owners.setdefault(Edge(position, output), []).append(torch.from_numpy(owner[lit]))
+    return Finding(owners, murky)
+
+
+def surely_reached(graph: Graph, positions: Set[int]) -> set[int]:
+    """Most of these nodes that get a gradient, from one pass."""
+    found = _look(graph, positions, lambda g: [g.to_dense().sum().abs()[None]], uneven_seeds(graph))
+    return {keys[i][0] for keys, sums, _ in found for i in np.flatnonzero(sums > 0)}
+
+
+def _look(
+    graph: Graph, positions: Set[int], measure: Callable[[Tensor], list[Tensor]], seeds: Tensor
+) -> Iterator[tuple[list[Key], NDArray[Any], list[int]]]:
+    """The vectors that `measure` makes of the gradients, end to end, in one wait for a device."""
+    by_device: dict[torch.device, dict[Key, Tensor]] = defaultdict(dict)
 
     def note(position: int, gradients: Gradients) -> None:
         for output, gradient in enumerate(gradients):
             if gradient is not None and gradient.numel():
-                each = row_sizes(gradient) if position in watched else [_is_lit(gradient)]
-                sizes.update(((Edge(position, output), dim), x) for dim, x in enumerate(each))
+                for dim, vector in enumerate(measure(gradient)):
+                    by_device[vector.device][position, output, dim] = vector
 
-    for bit in range(passes):
-        graph.visit(pending, note, seeds * torch.from_numpy(codes >> bit & 1).to(seeds))
-        for (edge, dim), values in _on_the_host(sizes).items():
-            if edge.position in watched:
-                seen[edge, dim] = seen.get((edge, dim), 0) | (values > 0).astype(np.int64) << bit
-                murky.update([edge.position] if np.isnan(values).any() else [])
-            elif values[0]:
-                reached.add(edge.position)
-        sizes.clear()
-        pending -= reached
-    owner = np.full(1 << passes, SEVERAL)
-    owner[0], owner[codes] = NOBODY, np.arange(examples)
-    owners: dict[Edge, list[Tensor]] = {}
-    for (edge, _), lit in seen.items():
-        owners.setdefault(edge, []).append(torch.from_numpy(owner[lit]))
-    return Finding(owners, murky, reached)
-
-
-def _on_the_host(sizes: dict[tuple[Edge, int], Tensor]) -> dict[tuple[Edge, int], NDArray[Any]]:
-    """With one wait for each device."""
-    found: dict[tuple[Edge, int], NDArray[Any]] = {}
-    for device in {x.device for x in sizes.values()}:
-        some = {key: x for key, x in sizes.items() if x.device == device}
-        flat = upcast(torch.cat(list(some.values()))).cpu().numpy()
-        ends = accumulate(map(len, some.values()), initial=0)
-        found |= {key: flat[a:b] for key, (a, b) in zip(some, pairwise(ends), strict=True)}
-    return found
-
-
-def _is_lit(gradient: Tensor) -> Tensor:
-    return gradient.to_dense().any()[None]
+    graph.visit(positions, note, seeds)
+    for found in by_device.values():
+        ends = list(accumulate((x.shape[0] for x in found.values()), initial=0))
+        yield list(found), upcast(torch.cat(list(found.values()))).cpu().numpy(), ends
 
 
 def uneven_seeds(graph: Graph) -> Tensor:
@@ -94,7 +94,7 @@ def uneven_seeds(graph: Graph) -> Tensor:
 
 def row_sizes(gradient: Tensor) -> list[Tensor]:
     """The sum of magnitudes at each index of the first, and of the second dimension."""
-    sizes = torch.atleast_1d(gradient.to_dense()).abs()
+    sizes = gradient.to_dense().abs()
     if sizes.dim() > 2:
         sizes = sizes.flatten(2).sum(2)
-    return [sizes] if sizes.dim() == 1 else [sizes.sum(1), sizes.sum(0)]
+    return [sizes.reshape(-1)] if sizes.dim() < 2 else [sizes.sum(1), sizes.sum(0)]

@@ -69,13 +69,13 @@ def fitting(owners: Sequence[Tensor], examples: int) -> list[Layout]:
     found = []
     for dim, along in enumerate(owners):
         rows, rest = divmod(len(along), examples)
-        if rest or (along == SEVERAL).any():
+        seen = along.numpy()
+        if rest or (seen == SEVERAL).any():
             continue
-        is_free = along == NOBODY
+        (places,) = (seen != NOBODY).nonzero()
         for inner in (n for n in range(rows, 0, -1) if rows % n == 0):
-            layout = Layout(dim, rows // inner, inner)
-            if (is_free | (along == layout.owners(examples))).all():
-                found.append(layout)
+            if (seen[places] == places // inner % examples).all():
+                found.append(Layout(dim, rows // inner, inner))
     return found
 
 

@@ -18,7 +18,7 @@ from gradstep.privacy.per_example.row_layout import Layout, Ragged
 Maker = Callable[..., ExampleGradients | Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Site:
     """One use of a weight."""
 
@@ -35,14 +35,24 @@ class Site:
 
     def rows(self, x: Tensor, features: int) -> Tensor:
         """Examples x rows x features."""
-        return self.by_example(x).reshape(self.examples, -1, features)
+        return (x if self._is_in_order else self.by_example(x)).reshape(self.examples, -1, features)
 
     def summed(self, x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
         """Each example's sum over the dimensions along which a weight of `shape` is broadcast."""
         shape = self.shape if shape is None else shape
+        if self._is_in_order and x.shape[x.dim() - len(self.shape) :] == shape == self.shape:
+            if x.shape[1:] == shape and self.layout == (0, 1, 1):
+                return upcast(x)
+            if x.dim() > len(shape):
+                return upcast(x).reshape(self.examples, -1, *shape).sum(1)
         padded = (1,) * (x.dim() - len(shape)) + shape
         sums = self.by_example(upcast(x)).sum_to_size(self.examples, *padded)
         return sums.reshape(self.examples, *self.shape)
+
+    @property
+    def _is_in_order(self) -> bool:
+        """The usual layout, which takes fewer calls: one example after another."""
+        return isinstance(self.layout, Layout) and self.layout[:2] == (0, 1)
 
     @property
     def is_broadcast(self) -> bool:

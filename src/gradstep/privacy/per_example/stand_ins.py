@@ -38,11 +38,15 @@ def zeros_filled(graph: Graph) -> Iterator[bool]:
         found = False
         for node in graph.nodes:
             for _, saved in saved_tensors(node):
-                if saved.requires_grad and not (memory := _memory(saved)).any():
+                if saved.requires_grad and _is_zero(memory := _memory(saved)):
                     undo.callback(memory.copy_, memory.clone())
                     memory.copy_(torch.arange(len(memory), device=memory.device).cos() / 8)
                     found = True
         yield found
+
+
+def _is_zero(memory: Tensor) -> bool:
+    return not (memory[0].item() or memory.any())
 
 
 def _memory(saved: Tensor) -> Tensor:

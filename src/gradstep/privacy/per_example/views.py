@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradstep.compat.internals import saved
 from gradstep.privacy.per_example.composite import View, placed
-from gradstep.privacy.per_example.gradients import Dense, ExampleGradients, Lookup
+from gradstep.privacy.per_example.gradients import Dense, ExampleGradients, Lookup, Outer
 from gradstep.privacy.per_example.graph import COPIES, PERMUTATIONS, RESHAPES, Edge, Graph
 from gradstep.privacy.per_example.lookups import GATHERS, rows_read
 
@@ -87,7 +87,14 @@ def _placings(shape: Shape, moves: tuple[Move, ...]) -> tuple[Step, ...]:
 
 
 def _placing(x: Tensor, shape: Shape) -> Step:
-    return partial(placed, View(tuple(x.shape), x.stride(), int(x.storage_offset())), shape)
+    view = View(tuple(x.shape), x.stride(), int(x.storage_offset()))
+    if len(shape) == 2 and view == (shape[::-1], (1, shape[1]), 0):  # as in every linear layer
+        return lambda term: (
+            term.transposed()
+            if type(term) is Outer and term.shape == view.shape
+            else placed(view, shape, term)
+        )
+    return partial(placed, view, shape)
 
 
 def _step(graph: Graph, kind: str, node: Any, edge: Edge, source: Edge) -> Step | None:
@@ -110,7 +117,9 @@ def _look_up(
     indices: Tensor, lookup: Callable[[Tensor, Tensor], Lookup], term: ExampleGradients
 ) -> ExampleGradients:
     """A table of positions, of which every example reads the same rows."""
-    return lookup(indices.flatten().expand(term.count, -1), term.examples(0, term.count))
+    found = lookup(indices.flatten().expand(term.count, -1), term.examples(0, term.count))
+    # A relative bias reads a few rows many times over.
+    return Dense(found.examples(0, term.count)) if found.shape[0] < indices.numel() else found
 
 
 def _mask(hidden: Tensor, shape: Shape, term: ExampleGradients) -> ExampleGradients:
