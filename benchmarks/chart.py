@@ -19,11 +19,14 @@ SECTIONS = {
     ),
     "Sparse gradients": ("a sparse step, against torch", {"ratio"}),
     "Compact state": ("8-bit AdamW, against bitsandbytes", {"bitsandbytes"}),
-    "Whole iterations": ("forward, backward and step, against torch", {"ratio"}),
+    "Whole iterations": (
+        "forward, backward and step, against torch",
+        {"ratio", "`step`", "`minimize`"},
+    ),
     "Interfaces": ("each interface, against torch", {"5k", "1500 tensors", "25M convnet"}),
     "Private training": ("a private step, against Opacus", {"ratio"}),
-    "Replicas": ("two ranks on Gloo, against DDP or ZeRO", {"gradstep", "sharded"}),
-    "Replicas ": ("the same with shared_memory=True", {"shared memory", "both"}),
+    "Replicas": ("two ranks, against DDP or ZeRO", {"default", "sharded"}),
+    "Replicas ": ("the same over Gloo alone", {"Gloo only"}),
     "Parameter servers": ("a backup worker, against waiting", {"ratio"}),
 }
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 import torch
 from models import OTHER_MODELS, Feed, parameters
@@ -174,14 +175,19 @@ def load(shapes: list) -> Pair:
     return Contestant(theirs), Contestant(lambda: opt.load_state_dict(read(files[1])))
 
 
+# Not attributes, which towers would compare as they do a model's own loose tensors.
+_feeds = WeakKeyDictionary()
+
+
 class FedModel(nn.Module):
     def __init__(self, shapes: list) -> None:
         super().__init__()
         self.weights = nn.ParameterList(parameters(shapes, torch.float32))
-        self.feed = Feed(list(self.weights))
 
     def forward(self) -> torch.Tensor:
-        return self.feed.loss()
+        if self not in _feeds:
+            _feeds[self] = Feed(list(self.weights))
+        return _feeds[self].loss()
 
 
 def two_towers(shapes: list) -> Pair:

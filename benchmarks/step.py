@@ -29,7 +29,8 @@ def ours(weights: list) -> Contestant:
     def prepare() -> None:
         assert optimizer.backend != "eager", "the compiled back end cannot run here"
         assert optimizer.report.skips == 0, "a skipped step would be no fair race"
-        optimizer.backward(feed.loss())
+        # As for the peer, gradients lie in `.grad`. Only our own backward applies our loss scale.
+        optimizer.backward(feed.loss()) if scale.enabled else feed.fill_grad()
 
     return Contestant(optimizer.step, prepare)
 

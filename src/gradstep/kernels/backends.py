@@ -30,9 +30,12 @@ def resolve(requested: str, device: torch.device) -> str:
     return requested
 
 
-def name_in_use(requested: str, devices: Iterable[torch.device]) -> str:
+def name_in_use(requested: str, tensors: Iterable[torch.Tensor]) -> str:
     """For a model on several kinds of device, the most specialised of their back ends."""
-    names = {resolve(requested, device) for device in set(devices)}
+    kinds = {
+        (resolve(requested, at), dtype) for at, dtype in {(x.device, x.dtype) for x in tensors}
+    }
+    names = {name for name, dtype in kinds if executor_class(name, dtype) is not EagerExecutor}
     return min(names, key=BACKENDS.index, default="eager")
 
 

@@ -28,7 +28,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def upcast(x: torch.Tensor) -> torch.Tensor:
-    return x.to(working_dtype(x.dtype))
+    return x.float() if x.dtype in HALF else x
 
 
 def new_like(parameter: torch.Tensor) -> torch.Tensor:

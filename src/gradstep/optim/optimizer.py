@@ -478,8 +478,8 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def backend(self) -> str:
         """The name of the back end in use."""
-        devices = (parameter.device for group in self.param_groups for parameter in group["params"])
-        return backends.name_in_use(self._engine.state.backend, devices)
+        parameters = (parameter for group in self.param_groups for parameter in group["params"])
+        return backends.name_in_use(self._engine.state.backend, parameters)
 
     def __repr__(self) -> str:
         names = "clip_norm", "average", "skip_spikes", "compact", "backend", "privacy"

@@ -16,8 +16,9 @@ from gradstep.kernels.sparse import stored_values
 from gradstep.ranges import NOT_NEGATIVE
 from gradstep.step import backward, other_optimizers
 from gradstep.step.backward import any_tensor, grad_of, requires_grad, restore_grads, set_grads
+from gradstep.step.buffers import Buffers
 from gradstep.step.engine import Engine
-from gradstep.step.gradients import Buffers, Gradients
+from gradstep.step.gradients import Gradients
 from gradstep.step.graph import Survey, Surveyor
 from gradstep.step.placeholder import Placeholder
 from gradstep.step.source import Backward, GradientSource, SourceState

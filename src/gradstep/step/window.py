@@ -238,4 +238,4 @@ def _has_values(tensors: list[Tensor | None]) -> bool | Tensor:
     present = [tensor for tensor in tensors if tensor is not None]
     if all(map(_is_cpu, present)):
         return any(stored_values(dtensor.local(x)).any() for x in sorted(present, key=Tensor.numel))
-    return get_total_norm([dtensor.local(x).detach().to_dense() for x in present], 1) != 0
+    return get_total_norm([stored_values(dtensor.local(x)).detach() for x in present], 1) != 0

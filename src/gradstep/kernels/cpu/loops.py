@@ -43,11 +43,6 @@ _MODULES = sys.modules[__name__], emitter, reduction, simd, vectors, element, ex
 _SOURCES = list(map(inspect.getsource, _MODULES))
 
 
-def supports(dtype: torch.dtype) -> bool:
-    """An x86 CPU without F16C would need conversion routines that Numba does not link."""
-    return dtype is not torch.float16 or "-f16c" not in _cpu()[2].split(",")
-
-
 @cache
 def address_kernel() -> Any:
     def read_addresses(tensors: int, context: Any) -> None:
