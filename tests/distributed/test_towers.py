@@ -6,10 +6,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import stand_in
 import torch
 from replica_support import TWO_REPLICA_RUNS, Recorded, gan
 from support import assert_identical, assert_same_weights, loss_of, mlp, snapshot, through_disk
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradstep as gs
 
@@ -97,6 +99,98 @@ def test_copies_follow_writes_modes_and_freezing():
         assert_same_weights(model, twin)
     model[0].load_state_dict(other)
     assert_identical(towers.models[1][0].state_dict(), other)
+
+
+def test_towers_on_one_device_share_the_weights_even_after_they_move():
+    model, x = mlp(), torch.randn(3, 4)
+    other = gs.Towers(model, ["cpu"] * 2).models[1]
+    for move in (
+        lambda: None,
+        lambda: setattr(model[0].weight, "data", torch.randn(8, 4)),
+        lambda: setattr(model[0], "weight", nn.Parameter(torch.randn(8, 4))),
+        lambda: setattr(other[0].weight, "data", torch.randn(8, 4)),
+    ):
+        move()
+        assert torch.equal(other(x), model(x))
+        assert other[0].weight.data_ptr() == model[0].weight.data_ptr()
+
+
+class Transfers(TorchDispatchMode):
+    """Writes down each tensor that goes to another device, and each product of matrices."""
+
+    def __enter__(self):
+        super().__enter__()
+        self.events = []
+        return self.events
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.__name__.split(".")[0]
+        if name in ("copy_", "_foreach_copy_"):
+            pairs = [args[:2]] if name == "copy_" else zip(*args[:2], strict=True)
+            self.events += ["copy" for a, b in pairs if a.device.index and a.device != b.device]
+        self.events += ["product"] * (name == "addmm")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize("reads_models", [False, True])
+def test_weights_travel_once_a_step_and_before_the_first_tower_runs(accelerator, reads_models):
+    model, x = mlp(norm=True), torch.randn(3, 4)
+    towers = gs.Towers(model, [f"{accelerator}:0", f"{accelerator}:1"])
+    opt, models = gs.SGD(model, 0.1, replicas=towers), towers.models
+    parts = [x.to(device) for device in towers.devices]
+    for _ in range(2):
+        with Transfers() as events:
+            opt.minimize(list(map(loss_of, towers.models if reads_models else models, parts)))
+    assert events == ["copy"] * len(model.state_dict()) + ["product"] * 4
+
+
+@pytest.mark.stand_in
+def test_a_copy_on_another_device_never_shows_old_weights(accelerator):
+    model, x = mlp(), torch.randn(3, 4)
+    towers = gs.Towers(model, [f"{accelerator}:0", f"{accelerator}:1"])
+    opt, (_, other) = gs.SGD(model, 0.1, replicas=towers), towers.models
+    here, there = (x.to(device) for device in towers.devices)
+
+    def clamp(bound):
+        model[0].weight.data.clamp_(-bound, bound)
+
+    def assert_alike(a, b):
+        assert torch.equal(a.cpu(), b.cpu())
+
+    for check in (
+        lambda: assert_alike(other[0].weight * 2, model[0].weight * 2),  # with no call
+        lambda: assert_alike(copy.deepcopy(other)[2].weight, model[2].weight),
+        lambda: (clamp(0.4), assert_alike(model(here), other(there))),
+        lambda: (model(here), clamp(0.3), assert_alike(model(here), other(there))),
+        lambda: (other(there), model(here), clamp(0.2), assert_alike(other(there), model(here))),
+        lambda: (
+            model(here),
+            model[0].weight.detach().neg_(),
+            assert_alike(other(there), model(here)),
+        ),
+    ):
+        opt.minimize([loss_of(model, here), loss_of(other, there)])
+        check()
+    assert {type(p) for p in other.parameters()} == {nn.Parameter}
+    old = loss_of(other, there)
+    opt.minimize([loss_of(model, here), None])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        opt.minimize([None, old])
+
+
+@pytest.mark.stand_in
+def test_the_towers_spread_and_all_mean_need_no_float64(accelerator):
+    model, gradients = nn.Linear(7, 1, bias=False), torch.randn(2, 7)
+    towers = gs.Towers(model, [f"{accelerator}:0", f"{accelerator}:1"])
+    with stand_in.without_float64():
+        opt = gs.GlowAdam2(model, betas=(0, 0.5), replicas=towers)
+        parts = zip(towers.models, gradients, towers.devices, strict=True)
+        opt.minimize([tower(g.to(device)) for tower, g, device in parts])
+        mean = gs.all_mean(gradients.to(accelerator), weight=3)
+    expected = 0.5 * gradients.square().mean(0, keepdim=True)
+    torch.testing.assert_close(opt.state[model.weight]["exp_avg_sq"].cpu(), expected)
+    assert mean.device.type == accelerator and torch.equal(mean.cpu(), gradients)
 
 
 def test_overlapping_players_and_a_loss_that_spans_towers():

@@ -3,7 +3,7 @@
 import copy
 import zlib
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -22,15 +22,17 @@ _TORCHS_OWN = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 _OBJECT_DEPTH = 2  # reaches a nested configuration, and not all that a trainer refers to
 
 Devices = tuple[torch.device, torch.device]  # the model's, and the copy's
+Mark = Callable[[Tensor], object]  # which changes when its tensor is written to
 
 
 class _Snapshot:
     """Equals a later one unless the value was replaced, or changed inside."""
 
-    def __init__(self, value: Any, followed: Collection[int]) -> None:
+    def __init__(self, value: Any, followed: Collection[int], mark: Mark) -> None:
         """`followed` has the ids of the modules and tensors that copies follow anyway."""
         self.objects: list[Any] = []  # compared by identity
         self._values: list[Any] = []
+        self._mark = mark
         self._visit(value, _OBJECT_DEPTH, followed, set())
 
     def __eq__(self, other: Any) -> bool:
@@ -46,7 +48,7 @@ class _Snapshot:
         seen.add(id(value))
         parts: list[Any] = []
         if isinstance(value, Tensor):
-            self._values.append(_mark(value))
+            self._values.append(self._mark(value))
         elif isinstance(value, np.ndarray):
             self._values.append(zlib.crc32(value.tobytes()))
         elif isinstance(value, dict):
@@ -62,9 +64,13 @@ class _Snapshot:
             self._visit(part, depth, followed, seen)
 
 
-def _mark(tensor: Tensor) -> object:
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else version_of(tensor)
+
+
+def _version_and_values(tensor: Tensor) -> object:
     """Only its values show a write through `.data`. Reading them would wait for a GPU."""
-    version = None if tensor.is_inference() else version_of(tensor)
+    version = _version(tensor)
     if not checks.is_addressable(tensor) or tensor.is_quantized or tensor.is_conj():
         return version
     return version, tensor.data_ptr(), tensor.is_cpu and tensor.is_leaf and bit_sum(tensor)
@@ -73,8 +79,8 @@ def _mark(tensor: Tensor) -> object:
 class _Side:
     """One module's attributes, as they were when last looked at."""
 
-    def __init__(self, module: nn.Module, followed: Collection[int]) -> None:
-        self.fields, self._followed = vars(module), followed
+    def __init__(self, module: nn.Module, followed: Collection[int], mark: Mark) -> None:
+        self.fields, self._followed, self._mark = vars(module), followed, mark
         self.seen: dict[str, Any] = {}
         self._plain: list[Any] = []  # all of its fields, if none of them can change inside
         self.look()
@@ -87,7 +93,7 @@ class _Side:
         self.seen = now = {
             name: value
             if type(value := fields[name]) in _PLAIN
-            else _Snapshot(value, self._followed)
+            else _Snapshot(value, self._followed, self._mark)
             for name in fields.keys() - _TORCHS_OWN
         }
         self._plain = [] if _Snapshot in map(type, now.values()) else values
@@ -107,7 +113,9 @@ class Attributes:
     ) -> None:
         """`twins` has the copy of each module and parameter of the model, by the id of either."""
         self._original, self._twins, self._devices = original, twins, devices
-        self._theirs, self._ours = _Side(original, twins), _Side(twin, twins)
+        self._theirs = _Side(original, twins, _version_and_values)
+        self._ours = _Side(twin, twins, _version)
+        self._is_called = False  # the copy, after each of whose passes `_ours` is looked at
         self._own: set[str] = set()  # numbers that describe what a pass stored, as a cache's length
         self._hooks: object = None
         self._is_in_pass = False  # the original, perhaps in another thread
@@ -122,13 +130,13 @@ class Attributes:
         if self._is_in_pass:
             return
         if changed := theirs.look():
-            for name in changed - ours.look():
+            for name in (changed := changed - ours.look()):
                 self._take(name)
             self._observe()
         for name, value in theirs.seen.items():
             if type(value) in _PLAIN and name not in self._own:
                 ours.fields[name] = value
-        if changed or self._hooks:
+        if changed or (self._hooks and not self._is_called):
             ours.look()
 
     def before_pass(self) -> None:
@@ -143,6 +151,7 @@ class Attributes:
 
     def after_own_pass(self) -> None:
         if self._hooks:
+            self._is_called = True
             self._ours.look()
 
     def _observe(self) -> None:

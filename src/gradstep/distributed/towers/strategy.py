@@ -15,7 +15,7 @@ from gradstep.step import backward
 from gradstep.step.accumulator import PER_REPLICA, Accumulator
 from gradstep.step.engine import Engine
 from gradstep.step.gradients import Gradients
-from gradstep.step.graph import survey
+from gradstep.step.graph import Surveyor
 from gradstep.step.sharding import Sharding
 from gradstep.step.source import Backward, GradientSource
 from gradstep.step.strategy import Capability, NamedRule, Strategy
@@ -90,6 +90,7 @@ class _TowerSource(Accumulator):
     ) -> None:
         super().__init__(engine, PER_REPLICA if copies else None)
         self._copies, self._keeps_apart = copies, keeps_apart
+        self._surveyors = [Surveyor(engine.state.backend) for _ in range(1 + len(copies))]
         self._sums: dict[int, Gradients] = {}  # each tower's own, if a rule reads their spread
         self._towers: list[int] = []  # of the terms that are about to be added
 
@@ -101,7 +102,7 @@ class _TowerSource(Accumulator):
         find_fp16 = self.engine.progress.scaler.automatic
         everywhere, size, terms = parameters + others, len(parameters), []
         ids = frozenset(map(id, everywhere))
-        graphs = {tower: survey([loss], find_fp16, ids) for tower, (loss, _) in counted.items()}
+        graphs = {i: self._surveyors[i].survey(x, find_fp16, ids) for i, (x, _) in counted.items()}
         scale = self.engine.loss_scale(any(graph.holds_fp16 for graph in graphs.values()))
         for tower, (loss, weight) in counted.items():
             # A loss may reach other towers too, as a contrastive one does, and share their graph.
@@ -119,8 +120,11 @@ class _TowerSource(Accumulator):
             for other in rest:
                 first.add(other)
             first.examples = 0 if call.counts is not None and not call.counts else weight
+            first.is_from_python = graphs[tower].runs_python
             terms.append(first)
         self._towers = list(counted)
+        for replica in self._copies:
+            replica.after_backward()
         return terms
 
     def add(self, new: Gradients) -> None:
@@ -164,6 +168,8 @@ _BY_TORCH = (
 
 def _unless_frozen(gradients: list[Tensor | None], parameters: list[Tensor]) -> list[Tensor | None]:
     """`gradients` are those of one tower, or of one after the other."""
+    if all(map(backward.requires_grad, parameters)):
+        return gradients
     return [x if p.requires_grad else None for x, p in zip(gradients, cycle(parameters))]
 
 
