@@ -2,8 +2,10 @@
 
 import copy
 import math
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import AuthenticationError
 from unittest import mock
 
 import pytest
@@ -15,6 +17,7 @@ from sparse_support import loss_of as sparse_loss
 from support import assert_identical, assert_same_weights, loss_of, mlp, snapshot, through_disk
 
 import gradstep as gs
+from gradstep.distributed.parameter_server import hotline
 
 OPTIONS = dict(lr=gs.schedules.inverse_time(0.05, k=0.5), clip_norm=0.5, average=0.9)
 
@@ -44,7 +47,9 @@ def at_once(function, *columns):
         return list(pool.map(function, *columns))
 
 
-def test_overlapping_players_on_two_servers_equal_one_process(servers):
+def test_overlapping_players_on_two_servers_equal_one_process(ray, servers, monkeypatch):
+    monkeypatch.setattr(hotline, "LARGEST", 100)  # one player goes through the store, and one not
+
     def players(model, **options):
         options |= OPTIONS | {"loss_scale": gs.DynamicScale(4, growth_interval=2)}
         return gs.TFAdam(gs.select(model, "gen"), **options), gs.AdamW(model, **options)
@@ -75,6 +80,16 @@ def test_overlapping_players_on_two_servers_equal_one_process(servers):
         torch.testing.assert_close(ours["state"], theirs["state"])
         with opt.averaged(), reference.averaged():
             assert_same_weights(models[1], twin)
+    chief = ray.get_actor("shared", "gradstep")
+    second = ray.get(chief.__ray_call__.remote(lambda self: self._others[1]))
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(second.__ray_call__.remote(lambda _: os._exit(0)))
+
+    def step_of_the_small_player(model, players):
+        with pytest.raises(RuntimeError, match="servers have stopped"):
+            players[0].minimize(model.gen.weight.sum())
+
+    at_once(step_of_the_small_player, models, workers)
 
 
 def test_a_lone_worker_with_shared_masters_equals_one_process_bit_for_bit(servers):
@@ -91,6 +106,33 @@ def test_a_lone_worker_with_shared_masters_equals_one_process_bit_for_bit(server
         a.step()
         states.append([m.state_dict(), a.state_dict(), b.state_dict(), a.report.applied])
     assert_identical(*states)
+
+
+def test_a_server_of_a_large_model_uses_the_machines_cores(ray, servers):
+    model = torch.nn.Linear(1024, 1025, bias=False)
+    before = model.weight.detach().clone()
+    gs.SGD(model, 1, replicas=servers(1)[0]).minimize(model.weight.sum())
+    assert torch.equal(model.weight, before - 1)
+    chief = ray.get_actor("shared", "gradstep")
+    threads = ray.get(chief.__ray_call__.remote(lambda self: self._own._threads))
+    assert threads == min(4, len(os.sched_getaffinity(0)))
+
+
+@pytest.mark.parametrize("obstacle", ["another machine", "a wrong secret"])
+def test_a_worker_that_cannot_use_the_servers_socket_goes_through_ray(servers, obstacle):
+    def dial(address, secret, timeout, original=hotline._dial):
+        wrong = (address + "x", secret) if obstacle == "another machine" else (address, b"guess")
+        with pytest.raises((ConnectionRefusedError, AuthenticationError)) as refusal:
+            original(*wrong, timeout)
+        raise refusal.value
+
+    opt = gs.SGD(model := Recorded(), 1, replicas=servers(1)[0])
+    start = model.w.detach().clone()
+    with mock.patch.object(hotline, "_dial", side_effect=dial) as attempts:
+        for _ in range(2):
+            opt.minimize(model([1.0] * 7))
+    assert attempts.call_count == 1
+    torch.testing.assert_close(model.w.detach(), start - 2)
 
 
 def test_workers_give_several_gradients_if_an_update_needs_more(servers):

@@ -11,12 +11,14 @@ from support import loss_of, mlp
 from torch import nn
 
 import gradstep as gs
+from gradstep.distributed.parameter_server import hotline
 
 OPTIONS = dict(lr=0.05, clip_norm=0.5, average=0.9)
 
 
 class Worker:
     def join(self, server, weights=None, state=None):
+        hotline.LARGEST = 0 if server.name == "deaths" else 2**22  # through the store, or not
         self.model = mlp()
         if weights:
             self.model.load_state_dict(weights)
@@ -131,7 +133,7 @@ def test_workers_die_in_mid_push_then_a_server_dies_and_training_resumes(ray, hi
     torch.testing.assert_close(ray.get(a.save.remote())[0], model.state_dict())
 
 
-def test_memory_stays_flat_and_shutdown_leaves_no_server(ray, request):
+def test_memory_stays_flat_and_shutdown_leaves_no_server(ray, request, monkeypatch):
     def servers():
         children = psutil.Process().children(recursive=True)
         alive = [p for p in children if p.status() != psutil.STATUS_ZOMBIE]
@@ -139,18 +141,26 @@ def test_memory_stays_flat_and_shutdown_leaves_no_server(ray, request):
 
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)  # idle threads spin, and would take the servers' cores
-    # Each update stores 0.5 MB, so a leak would soon fill the store of 256 MB, too.
-    models, x = [nn.Linear(256, 256) for _ in range(2)], torch.ones(256)
+    # Each update stores 2 MB, so a leak would soon fill the store of 256 MB, too.
+    models, x = [nn.Linear(256, 1024) for _ in range(2)], torch.ones(256)
     copies = [gs.ParameterServer("memory", 2, 1, servers=2) for _ in models]
-    opts = [gs.Adam(m, replicas=server) for m, server in zip(models, copies, strict=True)]
+    others = [
+        nn.Linear(256, 64) for _ in models
+    ]  # a second player, whose tensors travel in the calls
+    monkeypatch.setattr(hotline, "LARGEST", 2**17)
+    fast, slow = (
+        {model: gs.Adam(model, replicas=server) for model in pair}
+        for *pair, server in zip(models, others, copies, strict=True)
+    )
     processes, used = [*servers(), psutil.Process()], []
-    for updates in 200, 800:
-        while opts[0].updates < updates:
-            opts[0].minimize(loss_of(models[0], x))
-            if opts[0].updates % 10 == 0:
-                assert opts[1].minimize(loss_of(models[1], x)).stale
+    for updates in 60, 150:
+        for update in range(updates):
+            for model, opt in fast.items():
+                opt.minimize(loss_of(model, x))
+            if update % 10 == 9:
+                assert all(opt.minimize(loss_of(model, x)).stale for model, opt in slow.items())
         used.append([p.memory_info().rss - p.memory_info().shared for p in processes])
     assert len(processes) == 3
-    assert max(after - before for before, after in zip(*used, strict=True)) < 600 * 9000  # bytes
+    assert max(after - before for before, after in zip(*used, strict=True)) < 150 * 30_000  # bytes
     copies[0].shutdown()
     assert not psutil.wait_procs(processes[:-1], timeout=60)[1]

@@ -1,7 +1,7 @@
 """The first server. It also decides for all of them, so that they take one and the same step.
 
-A gradient joins a queue only once every server has pinned its part. So a worker that dies in
-mid-push counts on all servers or on none.
+A gradient joins a queue only once every server has pinned its part, or the chief holds all of it.
+So a worker that dies in mid-push counts on all servers or on none.
 """
 
 import copy
@@ -10,7 +10,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,7 @@ import ray
 from ray.exceptions import RayError
 
 from gradstep.distributed.model_tensors import first_difference
+from gradstep.distributed.parameter_server.hotline import Answering, CallError, Hotline
 from gradstep.distributed.parameter_server.membership import Membership
 from gradstep.distributed.parameter_server.messages import (
     NAMESPACE,
@@ -50,7 +51,7 @@ class _Seat:
     progress: Progress
     servers: list[int]  # those that hold some of its weights
     rest_of_model: Ref  # the first worker's buffers and other parameters
-    weights: list[Ref] | None = None  # the latest snapshot
+    weights: list[Any] | None = None  # the latest snapshot
     rates: list[float] = field(default_factory=list)  # of the last update
     statistics: list[Packed] = field(default_factory=list)  # that came with the last gradient
     last_load: tuple[int, int] | None = None  # the counts of the checkpoint
@@ -59,7 +60,7 @@ class _Seat:
     loaders: set[str] = field(default_factory=set)
 
 
-class Chief:
+class Chief(Answering):
     """Each call runs in a thread of its own, and one that waits holds no other up."""
 
     def __init__(self, name: str, terms: Terms, timeout: float, patience: float) -> None:
@@ -73,6 +74,7 @@ class Chief:
             i: named(name=f"{name}/{i}/{secrets.token_hex(4)}").remote(i, terms.aggregate)
             for i in range(1, terms.servers)
         }
+        self._hotlines = {i: Hotline(other, timeout) for i, other in self._others.items()}
         self._seats: dict[int, _Seat] = {}
         self._name, self._members = name, Membership(terms.workers, patience)
         self._numbers = itertools.count()
@@ -116,17 +118,22 @@ class Chief:
         with self._turn():
             if number not in self._seats:
                 seat = _Seat(player, player.progress, sorted(weights), ray.put(rest))
-                self._on_servers(seat, "add_player", number, player, refs=weights)
+                self._on_servers(seat, "add_player", number, player, each=weights)
+                nodes = self._on_servers(seat, "node")
+                sharers = dict(zip(seat.servers, map(nodes.count, nodes), strict=True))
+                self._on_servers(seat, "share_cores", each=sharers)
                 self._seats[number] = seat
 
     def push(self, worker: str, number: int, push: Push) -> Reply:
         ticket, quorum = Ticket(worker, next(self._numbers)), self._quorum
         self._members.last_gradient = time.monotonic()
-        if push.version in (None, quorum.versions[number]):
-            self._stage(self._seats[number], ticket, push)
+        if not self._seats[number].player.is_small:
+            if push.version in (None, quorum.versions[number]):
+                self._stage(self._seats[number], ticket, push)
+            push = push._replace(parcels={})
         with self._turn():
             version = quorum.versions[number] if push.version is None else push.version
-            self._pushes[ticket] = push._replace(parcels={})
+            self._pushes[ticket] = push
             self._seats[number].statistics = push.statistics
             match quorum.offer(number, ticket, version):
                 case Verdict.QUEUED:
@@ -143,7 +150,7 @@ class Chief:
         with self._turn():
             if version == self._quorum.versions[number]:
                 with self._writing():
-                    self._on_servers(self._seats[number], "write", number, refs=parcels)
+                    self._on_servers(self._seats[number], "write", number, each=parcels)
 
     def read_state(self, number: int, keys: Collection[str] | None) -> Reply:
         with self._turn():
@@ -172,7 +179,7 @@ class Chief:
             is_first = is_first or counts != seat.last_load
             if is_first:
                 with self._writing():
-                    self._on_servers(seat, "write_state", number, refs=state)
+                    self._on_servers(seat, "write_state", number, each=state)
                 tickets = self._quorum.take(number)
                 self._discard(tickets)
                 self._release(tickets, None)
@@ -206,13 +213,15 @@ class Chief:
         with self._writing():
             hyper = pushes[-1].hyper.at(progress.updates)
             terms = [(t, push.unit, push.examples) for t, push in zip(tickets, pushes, strict=True)]
-            found = self._on_servers(seat, "measure", number, terms, hyper, progress.updates)
+            parcels = {i: [push.parcels.get(i) for push in pushes] for i in seat.servers}
+            on_servers = partial(self._on_servers, seat, is_small=seat.player.is_small)
+            found = on_servers("measure", number, terms, hyper, progress.updates, each=parcels)
             statistics, present = (np.sum(part, axis=0) for part in zip(*found, strict=True))
             norm = math.hypot(*statistics[:, NORM]) if examples else math.nan
             unscale = pushes[0].unit / (examples or 1)
             measurement = Measurement(norm, statistics, progress.limit(hyper, unscale))
             norm = norm if measurement.is_accepted() else math.nan
-            weights = _joined(self._on_servers(seat, "update", number, norm))
+            weights = _joined(on_servers("update", number, norm))
         seat.weights, report = weights, Report(counts, rates=hyper.learning_rates)
         if examples:
             rows = seat.player.names, seat.player.sizes, present.astype(bool).tolist()
@@ -285,30 +294,44 @@ class Chief:
     # The servers
 
     def _stage(self, seat: _Seat, ticket: Ticket, push: Push) -> None:
-        if not all(self._on_servers(seat, "stage", ticket, refs=push.parcels)):
+        if not all(self._on_servers(seat, "stage", ticket, each=push.parcels)):
             self._discard([ticket])
             raise RuntimeError("a gradient was lost on its way, with its worker or its machine")
 
     def _discard(self, tickets: list[Ticket]) -> None:
-        for ticket in tickets:
-            self._pushes.pop(ticket, None)
-        self._own.discard(tickets)
-        for other in self._others.values():
-            other.discard.remote(tickets)
+        pushes = {ticket: self._pushes.pop(ticket, None) for ticket in tickets}
+        if staged := [ticket for ticket, push in pushes.items() if not (push and push.parcels)]:
+            self._own.discard(staged)
+            for other in self._others.values():
+                other.discard.remote(staged)
 
     def _on_servers(
-        self, seat: _Seat, method: str, *arguments: Any, refs: Mapping[int, Ref] | None = None
+        self,
+        seat: _Seat,
+        method: str,
+        *arguments: Any,
+        each: Mapping[int, Any] | None = None,
+        is_small: bool = False,
     ) -> list[Any]:
-        """Calls all of a player's servers at once. Each may get a reference of its own, too."""
+        """Calls all of a player's servers at once.
+
+        Each may get a value of its own, in a list, so that Ray leaves a reference as it is.
+        """
 
         def given(server: int) -> tuple[Any, ...]:
-            return arguments if refs is None else (*arguments, [refs[server]])
+            return arguments if each is None else (*arguments, [each[server]])
+
+        def start(server: int) -> Callable[[], Any]:
+            if is_small:
+                return self._hotlines[server].start(method, *given(server))
+            call = getattr(self._others[server], method).remote(*given(server))
+            return partial(ray.get, call, timeout=self._timeout)
 
         try:
-            calls = [getattr(self._others[i], method).remote(*given(i)) for i in seat.servers if i]
+            waits = [start(server) for server in seat.servers if server]
             own = [getattr(self._own, method)(*given(0))] if 0 in seat.servers else []
-            return own + (ray.get(calls, timeout=self._timeout) if calls else [])
-        except RayError as error:
+            return own + [wait() for wait in waits]
+        except (RayError, CallError) as error:
             self._break(f"one of them has died or failed ({error})")
             raise RuntimeError(self._fault) from None
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradstep.distributed.parameter_server.hotline import CallError, Hotline
 from gradstep.distributed.parameter_server.messages import (
     NAMESPACE,
     Newcomer,
@@ -64,6 +65,9 @@ class Connection:
         self._chief = actor.options(
             name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True
         ).remote(name, terms, timeout, min(_LONGEST_SILENCE, timeout / 4))
+        # The chief gives up first if it can, because it knows more of the cause.
+        self._call_limit = 2 * timeout + _LONGEST_SILENCE
+        self._hotline = Hotline(self._chief, self._call_limit)
         self._patience = self.call("greet", terms)
         self._heart: threading.Thread | None = None
 
@@ -91,12 +95,13 @@ class Connection:
     def put(self, value: object) -> Ref:
         return started_ray().put(value)
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any, is_small: bool = False) -> Any:
         ray = started_ray()
         try:
-            # The chief gives up first if it can, because it knows more of the cause.
+            if is_small:
+                return self._hotline.start(method, *arguments)()
             answer = getattr(self._chief, method).remote(*arguments)
-            result = ray.get(answer, timeout=2 * self._timeout + _LONGEST_SILENCE)
+            result = ray.get(answer, timeout=self._call_limit)
             if not isinstance(result, Reply):
                 return result
             # If another worker in this process drops a reference as we get it, Ray may lose track
@@ -104,11 +109,12 @@ class Connection:
             with suppress(ray.exceptions.GetTimeoutError):
                 return _fetch(result, _LONGEST_SILENCE)
             return _fetch(ray.get(answer), self._timeout)
-        except ray.exceptions.RayTaskError as error:
-            if type(error.cause) in (ValueError, RuntimeError):
-                raise error.cause from None
-            raise
-        except ray.exceptions.RayError as error:
+        except (ray.exceptions.RayError, CallError) as error:
+            if isinstance(error, ray.exceptions.RayTaskError | CallError):
+                if type(error.cause) in (ValueError, RuntimeError):
+                    raise error.cause from None
+                if not isinstance(error.cause, OSError | EOFError):
+                    raise
             raise RuntimeError(
                 f"the parameter server {self._name!r} has died, was shut down, or does not answer. "
                 "Call shutdown(), and resume from a checkpoint."
@@ -116,8 +122,9 @@ class Connection:
 
 
 def _fetch(reply: Reply, timeout: float) -> Reply:
-    count = len(reply.weights)
-    values = started_ray().get([*reply.weights, *reply.asked_for], timeout=timeout)
+    ray, count, parts = started_ray(), len(reply.weights), [*reply.weights, *reply.asked_for]
+    stored = iter(ray.get([x for x in parts if isinstance(x, ray.ObjectRef)], timeout=timeout))
+    values = [next(stored) if isinstance(x, ray.ObjectRef) else x for x in parts]
     return reply._replace(weights=values[:count], asked_for=values[count:])
 
 

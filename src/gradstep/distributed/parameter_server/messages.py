@@ -95,6 +95,7 @@ class Player(NamedTuple):
     names: list[str]
     groups: list[int]
     sizes: list[int]
+    is_small: bool  # whether its tensors travel inside the calls, and not through the object store
     progress: Progress
 
 
@@ -118,12 +119,12 @@ class Push(NamedTuple):
     examples: float
     loss_scale: float | None
     hyper: Hyperparameters  # with its schedules, if the worker cannot know the count that they need
-    parcels: dict[int, Ref]  # by server
+    parcels: dict[int, Ref | Parcel]  # by server
     statistics: list[Packed]  # the worker's running statistics
 
 
 class Reply(NamedTuple):
-    """Where a player stands. Its tensors leave the chief as references, and arrive as values."""
+    """Where a player stands. Tensors in the store leave as references, and arrive as values."""
 
     version: int
     progress: Progress

@@ -24,7 +24,8 @@ class ParameterServer:
         workers: How many there are.
         aggregate: An update is the weighted mean of the first so many fresh gradients. The default
             is `workers`. Fewer leave backups, and more have each worker give several.
-        servers: The number of actors, to which tensors are dealt by size.
+        servers: The number of actors, to which tensors are dealt by size. Those on one
+            machine divide its cores among them.
         asynchronous: Applies each gradient as it arrives, however old.
         towers: This worker's `gs.Towers`, if it spreads its batches over several devices.
         timeout: The seconds that a step waits for live workers, or for ones that have yet to come.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradstep.distributed import model_tensors
+from gradstep.distributed.parameter_server import hotline
 from gradstep.distributed.parameter_server.connection import Connection
 from gradstep.distributed.parameter_server.messages import (
     Packed,
@@ -83,6 +84,7 @@ class Worker(Strategy):
         self._connection, self._number = connection, connection.players
         self._parameters = parameters.tensors
         self._places = connection.deal(self._parameters)
+        self._is_small = sum(p.nbytes for p in self._parameters) <= hotline.LARGEST
         rest = [tensor for tensor in tensors if tensor not in connection.places]
         names = "+".join(dict.fromkeys(rule.name for rule in rules))
         description = [
@@ -132,7 +134,8 @@ class Worker(Strategy):
             if not other.engine.parameters.ids.isdisjoint(parameters.ids):
                 other.send_writes()
         writes, self._is_averaged = self._weights.likely_writes(by_row), hyper.averaged
-        parcels = self._put(lambda rows: self._parcel(rows, by_row, writes))
+        by_server = self._by_server if self._is_small else self._put
+        parcels = by_server(lambda rows: self._parcel(rows, by_row, writes))
         if not self._terms.asynchronous:
             hyper = hyper._replace(schedules=(), decay_schedule=None)
         version = self._claimed_version(writes)
@@ -141,7 +144,8 @@ class Worker(Strategy):
         push = Push(version, own.unit, examples, own.loss_scale, hyper, parcels, statistics)
         self._has_pushed, self._joined_late, self._checkpoint = True, False, None
         own.consume()  # so that an interrupt cannot make the gradient count twice
-        self._reply = self._connection.call("push", self._connection.worker, self._number, push)
+        arguments = self._connection.worker, self._number, push
+        self._reply = self._connection.call("push", *arguments, is_small=self._is_small)
 
     def sync(self) -> None:
         engine, reply, self._reply = self.engine, self._reply, None
@@ -184,19 +188,22 @@ class Worker(Strategy):
             {row: writes[row] for row in rows if row in writes},
         )
 
-    def _put(self, message: Callable[[list[int]], object]) -> dict[int, Ref]:
-        """Stores, for each server, the message about its rows."""
+    def _by_server(self, message: Callable[[list[int]], object]) -> dict[int, Any]:
+        """For each server, the message about its rows."""
         rows = defaultdict(list)
         for row, place in enumerate(self._places):
             rows[place.server].append(row)
-        return {server: self._connection.put(message(own)) for server, own in rows.items()}
+        return {server: message(own) for server, own in rows.items()}
+
+    def _put(self, message: Callable[[list[int]], object]) -> dict[int, Ref]:
+        return self._by_server(lambda rows: self._connection.put(message(rows)))
 
     def _as_player(self, description: list[str]) -> Player:
         engine, parameters = self.engine, self.engine.parameters
         backend = "eager" if engine.state.backend == "eager" else "auto"  # servers use their CPUs
         sizes = [parameter.numel() for parameter in self._parameters]
         rows = self._places, parameters.names, parameters.groups, sizes
-        return Player(description, backend, *rows, engine.progress)
+        return Player(description, backend, *rows, self._is_small, engine.progress)
 
     # State
 
