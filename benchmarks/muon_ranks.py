@@ -1,6 +1,6 @@
 """Muon's step on two ranks of one thread each, against the same step on a rank that is alone.
 
-Both ranks' figures include sending the gradients, which a plain SGD step shows by itself.
+Both ranks' figures include averaging the gradients, which a plain SGD step shows by itself.
 """
 
 import torch

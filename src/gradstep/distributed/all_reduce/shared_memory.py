@@ -76,7 +76,7 @@ class SharedBucket(Bucket):
         """Nothing is sent from where it lies: the others can see only the buffer."""
 
     def _allocate(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        self._everyones = _share(self._ranks, [size] * self._ranks.size, dtype, device)
+        self._everyones = shared_buffers(self._ranks, [size] * self._ranks.size, dtype, device)
         return self._everyones[self._ranks.rank]
 
     def _allocate_total(self, dtype: torch.dtype) -> Tensor:
@@ -85,10 +85,10 @@ class SharedBucket(Bucket):
         if dtype is self.flat.dtype:
             return self._everyones[0]
         sizes = [len(self.flat), *[0] * (self._ranks.size - 1)]
-        return _share(self._ranks, sizes, dtype, self.flat.device)[0]
+        return shared_buffers(self._ranks, sizes, dtype, self.flat.device)[0]
 
 
-def _share(
+def shared_buffers(
     ranks: Ranks, sizes: list[int], dtype: torch.dtype, device: torch.device
 ) -> list[Tensor]:
     """A buffer of each rank's, which all of them map. If one rank cannot, it raises on all."""

@@ -101,7 +101,7 @@ class _Rank(Strategy):
         self.replicas, self._ranks, self._versions = replicas, ranks, versions
         self._partition = Partition(ranks)
         self.sharding = self._partition if replicas.shard else Sharding(ranks.size)
-        self._team = RankTeam(ranks)
+        self._team = RankTeam(ranks, replicas.shared_memory is not False)
         if ranks.size > 1:
             self.sharding.team = None if replicas.shard else self._team
             self.cannot = {Capability.SAVED_GRADIENTS: "be saved, since each rank has its own"}
