@@ -43,7 +43,8 @@ bench: .venv/bench-ready
 	.venv/bin/pip install --quiet --no-deps timm==1.1.0
 	touch $@
 
-.venv/docs-ready: .venv/demo-ready docs/requirements.txt
+# The API reference imports the frameworks too.
+.venv/docs-ready: .venv/dev-ready docs/requirements.txt
 	.venv/bin/pip install --quiet $(TORCH) --requirement docs/requirements.txt
 	touch $@
 

@@ -22,7 +22,6 @@ default_role = "code"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
-autodoc_mock_imports = ["accelerate", "lightning", "transformers"]
 toc_object_entries_show_parents = "hide"
 copybutton_exclude = ".gp, .go"  # prompts and output
 
@@ -49,7 +48,7 @@ def entry(match):
         return f"```{{eval-rst}}\n.. autofunction:: {name}\n```"
     if name == "gradstep.Report":  # which only a step builds
         name += "()"
-    is_plain = is_optimizer(name) or name == "gradstep.TensorReport"
+    is_plain = is_optimizer(name) or name.endswith("TensorReport") or ".integrations." in name
     members = "" if is_plain else f"   :members:\n   :exclude-members: {INTERNAL}\n"
     return f"```{{eval-rst}}\n.. autoclass:: {name}\n{members}```"
 

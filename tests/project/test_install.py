@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 WITHOUT_EXTRAS = """
 import runpy, sys
 absent = "PIL cryptography dp_accounting filelock matplotlib ray scipy sklearn"
-absent += " tensorboard tqdm triton"
+absent += " accelerate lightning tensorboard tqdm transformers triton"
 sys.modules.update(dict.fromkeys(absent.split()))
 sys.stderr = sys.stdout
 

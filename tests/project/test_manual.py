@@ -25,7 +25,7 @@ import torch.distributed as dist
 
 import gradstep as gs
 from gradstep.privacy import accounting
-from gradstep.privacy.per_example import layers
+from gradstep.privacy.per_example import site
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md"))]
@@ -85,10 +85,11 @@ def as_under_torchrun(function, page, folder):
 def scratch(tmp_path, monkeypatch):
     """Takes the files that an example writes, and the layers that it registers."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(layers, "KINDS", dict(layers.KINDS))
     # A coarser grid still bounds epsilon, and is much quicker. Its results are not kept.
     monkeypatch.setattr(accounting, "_GRID", 1e-3)
     monkeypatch.setattr(accounting, "_epsilon", functools.cache(accounting._epsilon.__wrapped__))
+    with mock.patch.dict(site.KINDS):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -58,13 +58,22 @@ class Mine(gs.AdamW):
         (Mine, "patiense", "patience"),
         (Mine, "learning_rate", "lr"),
         (gs.schedules.cosine, "eta_min", "floor"),
+        (gs.Privacy, "noise_multiplier", "noise"),
+        (gs.Privacy, "max_grad_norm", "clip"),
+        (gs.Privacy, "target_epsilon", "budget=(epsilon, delta)"),
+        (gs.Privacy.for_budget, "target_epsilon", "epsilon"),
+        (gs.AllReduce, "process_group", "group"),
+        (gs.ParameterServer, "num_workers", "workers"),
+        (gs.DynamicScale, "initial_scale", "init_scale"),
+        (gs.TensorBoard, "normalization", "normalisation"),
     ],
 )
 def test_a_wrong_keyword_is_answered_with_the_right_one(kind, given, meant):
     with pytest.raises(TypeError) as error:
         kind(mlp(), **{given: 1})
     assert str(error.value) == (
-        f"{kind.__name__}() got an unexpected keyword argument {given!r}. Did you mean {meant!r}?"
+        f"{kind.__qualname__}() got an unexpected keyword argument {given!r}. "
+        f"Did you mean {meant!r}?"
     )
 
 
