@@ -73,7 +73,7 @@ class Recorder(gs.Optimizer):
         for lot in self.privacy.loader(dataset, **options):
             FORMS[form](self, function, lot)
         weights = [p for p in self.param_groups[0]["params"] if p.requires_grad]
-        return [self.state[p]["last"].cpu().double() * len(dataset) for p in weights]
+        return [self.state[p]["last"].double() * len(dataset) for p in weights]
 
 
 def loop_over(opt, function, lot):

@@ -1,14 +1,14 @@
 """Private steps on an accelerator, and the memory that a large model's would take there."""
 
-import copy
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import stand_in
 import torch
 import torch.nn.functional as F
-from private_support import Net, assert_near, clipped_sum, example_gradients, private_sum, slow_path
+from private_support import Net, Recorder, assert_near, clipped_sum, example_gradients, slow_path
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -75,8 +75,11 @@ def test_fused_nodes_and_tables_keep_their_fast_paths_with_no_float64(accelerato
     model, x = MODELS[name](), torch.randn(3, 2, 4)
     expected = clipped_sum(example_gradients(model, losses_of, x), 0.5)
     as_on_mps = stand_in.without_float64() if accelerator == stand_in.NAME else nullcontext()
+    opt = Recorder(model.to(accelerator), len(x), 0.5)
     with slow_path(False), as_on_mps:
-        found = private_sum(copy.deepcopy(model).to(accelerator), losses_of, x.to(accelerator))
+        for lot in opt.privacy.loader(x.to(accelerator)):
+            opt.minimize(partial(losses_of, model), lot=lot)
+    found = [len(x) * opt.state[p]["last"].cpu() for p in model.parameters()]
     assert_near(found, expected, 1e-4)
 
 

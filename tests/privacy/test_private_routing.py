@@ -13,6 +13,7 @@ from private_support import (
     check_against_loop,
     clipped_sum,
     example_gradients,
+    private_sum,
     slow_path,
 )
 from torch import nn
@@ -23,7 +24,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_packed_sequences(kind, bad_example):
     def losses_of(model, x, lengths):
-        packed = pack_padded_sequence(model.first(x), lengths, True, enforce_sorted=False)
+        packed = pack_padded_sequence(model.first(x), lengths.cpu(), True, enforce_sorted=False)
         return pad_packed_sequence(model.cells(packed)[0])[0].sin().sum((0, 2))
 
     model = Net(first=nn.Linear(3, 4), cells=kind(4, 3, bidirectional=True))
@@ -112,3 +113,16 @@ def test_a_routed_graph_may_start_to_share_a_tensor():
         x = torch.randn(5, 4)
         expected = clipped_sum(example_gradients(model, losses_of, x), 0.5)
         assert_near(engine.sum_of(losses_of(model, x)), expected)
+
+
+def test_a_hook_after_a_product_of_sorted_rows_is_honoured():
+    def losses_of(model, x):
+        order = x[:, 0].argsort()
+        y = x[order] @ model.w
+        y.grad_fn.register_hook(lambda gradients, _: (None, 0.9 * gradients[1]))
+        return y[order.argsort()].sin().sum(1)
+
+    model, x = Net(w=torch.randn(4, 2)), torch.randn(6, 4)
+    expected = clipped_sum(example_gradients(model, losses_of, x), 100)
+    with slow_path(True):
+        assert_near(private_sum(model, losses_of, x, clip=100), expected)

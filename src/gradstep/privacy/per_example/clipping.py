@@ -16,7 +16,13 @@ from torch import Tensor
 from gradstep.compat.internals import gradient_hooks_of
 from gradstep.privacy.per_example.batch_layout import BatchLayout, Surveyor
 from gradstep.privacy.per_example.composite import join
-from gradstep.privacy.per_example.gradients import Dense, ExampleGradients, Summand, norms_of
+from gradstep.privacy.per_example.gradients import (
+    Dense,
+    ExampleGradients,
+    Pieces,
+    Summand,
+    norms_of,
+)
 from gradstep.privacy.per_example.graph import Edge, Gradients, Graph
 from gradstep.privacy.per_example.hooks import hooked_parameters
 from gradstep.privacy.per_example.node_replay import NodeReplay
@@ -134,9 +140,10 @@ def _clip(
             return
         measured[target], summand = term.measure()
         if held <= ROOM or target in replayed:
-            growth = 0 if summand is term else math.prod(term.shape) - term.footprint
-            spare -= max(growth, 0) * term.count
-            summands[target] = summand if spare >= 0 or growth <= 0 else term
+            growth = (math.prod(term.shape) - term.footprint) * term.count
+            if isinstance(summand, Pieces) and growth > 0:
+                summand, spare = (summand, spare - growth) if growth <= spare else (term, spare)
+            summands[target] = summand
 
     slow = _collect(graph, uses, receive, retain_graph or bool(whole or replayed) or held > ROOM)
     norms = _on_the_host(graph, {rows[i]: found for i, found in measured.items()})

@@ -35,7 +35,7 @@ def joined(chunks: list[Tensor]) -> Tensor:
 
 def norms_of(x: Tensor) -> Tensor:
     dims = tuple(range(1, x.dim()))
-    return torch.linalg.vector_norm(x, dim=dims) if dims else x.abs()  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(x, dim=dims) if dims else x.abs()
 
 
 class Summand(Protocol):

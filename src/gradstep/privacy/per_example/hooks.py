@@ -13,7 +13,7 @@ def hooked_parameters(graph: Graph, batch_layout: BatchLayout) -> set[int]:
     """The parameters whose gradient a hook on a view of them, or on a node, may change."""
     views = graph.weights | batch_layout.shared
     hooked = {position for position in views if _has_tensor_hook(graph, position)}
-    for position in views | batch_layout.layouts.keys():
+    for position in views | batch_layout.layouts.keys() | batch_layout.ragged.keys():
         node = graph.nodes[position]
         # The fast paths do see what a pre-hook makes of the gradient of a layer's output.
         if _has_hooks(node.register_hook) or (

@@ -8,6 +8,7 @@ the examples' gradients, under uneven weights, add up to what the node returns f
 
 import math
 import re
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -65,12 +66,10 @@ class NodeReplay:
         fits = size <= self._room
         self._room -= size * fits
         if sliced := _sliced(site, gradient):
-            try:
+            with suppress(Exception):  # its formula holds the size of the batch
                 found = Dense(sliced.examples(0, site.examples)) if fits else sliced
                 if agrees(found, tolerance):
                     return found, True
-            except (RuntimeError, ValueError, IndexError, AssertionError):
-                pass  # its formula holds the size of the batch
         values = _masked(site, gradient) if fits else None
         return None if values is None else (Dense(values), True)
 
@@ -139,20 +138,23 @@ class _Sliced(ExampleGradients):
 
 
 def _sliced(site: Site, gradient: Tensor) -> _Sliced | None:
-    """None if the node keeps sizes or indices, by which a kernel might read beyond the slices."""
+    """None if the node keeps anything by which a kernel might read beyond the slices."""
     node, dim = site.node, site.layout.dim
-    if isinstance(node, BackwardCFunction):
+    shared = slice(dim, dim + 1)  # the sizes by which a saved tensor is known to hold examples
+    if is_custom := isinstance(node, BackwardCFunction):  # whose kernels may check no shapes
+        shared = slice(max(gradient.dim() - 1, dim + 1))
         if not all(isinstance(x, _HARMLESS) for x in vars(node).values()):
             return None
     elif any(saved(node, name) != site.shape for name in _sizes_of(node.__class__)):
         return None
     weight, cut = node.next_functions[site.index][0], []
     for _, record in saved_records(node):
-        if (x := record.data) is None or isinstance(x, nn.Parameter) or x.grad_fn is weight:
+        x = record.data
+        if x is None or isinstance(x, nn.Parameter) or x.grad_fn is weight or not x.dim():
             continue
-        if x.layout is torch.strided and x.shape[dim : dim + 1] == gradient.shape[dim : dim + 1]:
+        if x.layout is torch.strided and x.shape[shared] == gradient.shape[shared]:
             cut.append(record)
-        elif not x.is_floating_point():
+        elif is_custom or not x.is_floating_point():
             return None
     for record in cut:
         if record.unpack_hook is None:

@@ -88,7 +88,7 @@ def _placings(shape: Shape, moves: tuple[Move, ...]) -> tuple[Step, ...]:
 
 def _placing(x: Tensor, shape: Shape) -> Step:
     view = View(tuple(x.shape), x.stride(), int(x.storage_offset()))
-    if len(shape) == 2 and view == (shape[::-1], (1, shape[1]), 0):  # as in every linear layer
+    if len(shape) == 2 and view == View(shape[::-1], (1, shape[1]), 0):  # a linear layer's
         return lambda term: (
             term.transposed()
             if type(term) is Outer and term.shape == view.shape
