@@ -307,7 +307,7 @@ def test_a_second_pass_that_differs_cannot_pass_the_bound(monkeypatch):
     assert norm(found) == pytest.approx(0.01)
 
 
-@pytest.mark.parametrize("name", ["PReLU", "bilinear", "a custom function"])
+@pytest.mark.parametrize("name", ["PReLU", "bilinear", "a custom function", "hooked"])
 def test_the_general_path_is_linear_in_the_batch(name):
     class Counting(TorchDispatchMode):
         elements = 0
@@ -318,8 +318,10 @@ def test_the_general_path_is_linear_in_the_batch(name):
                 self.elements += result.numel()
             return result
 
-    make, shape = LAYERS[name]
+    make, shape = LAYERS.get(name, FAST["linear"])
     engine, work = Engine(model := make(), 1), []
+    if name == "hooked":
+        model[0].weight.register_hook(torch.sin)
     for size in 40, 40, 10:  # the first is probed
         losses = squares(model, torch.randn(size, *shape))
         with Counting() as counting:
@@ -607,12 +609,12 @@ def test_common_models_are_probed_once(probes):
         assert len(probes) == 1, name
 
 
-def test_a_hook_on_a_parameter_is_honoured():
-    model = linear()
-    model.bias.register_hook(torch.zeros_like)
+def test_a_hook_on_a_parameter_sees_each_examples_whole_gradient():
+    model, x = stack(*[linear()] * 2), torch.randn(6, 5)
+    examples = [[w.sin(), b * 0] for w, b in example_gradients(model, squares, x)]
+    model[0].weight.register_hook(torch.sin), model[0].bias.register_hook(torch.zeros_like)
     with slow_path(True):
-        weight, bias = private_sum(model, squares, torch.randn(6, 5))
-    assert weight.any() and not bias.any()
+        assert_near(private_sum(model, squares, x), clipped_sum(examples, 0.5))
 
 
 def test_a_new_layer_kind_is_one_function(monkeypatch):

@@ -151,7 +151,7 @@ class PrivateSource(GradientSource):
             checker.clipper.find_hooks(graph, layout)
         clipped = checker.clipper.clip(graph, layout, bound, retain_graph)
         checker.note_backward(graph, layout, clipped)
-        self._slow_path.note(clipped.slow if graph.examples > 1 else [])
+        self._slow_path.note(clipped.slow if graph.examples > 1 else set())
         return clipped
 
     def _add(self, losses: int, clipped: Clipped | None) -> None:

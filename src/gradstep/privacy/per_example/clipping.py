@@ -6,7 +6,8 @@ memory, it is let go, and a second pass makes it again.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +22,6 @@ from gradstep.privacy.per_example.gradients import (
     ExampleGradients,
     Pieces,
     Summand,
-    norms_of,
 )
 from gradstep.privacy.per_example.graph import Edge, Gradients, Graph
 from gradstep.privacy.per_example.hooks import hooked_parameters
@@ -58,8 +58,8 @@ class Clipped(NamedTuple):
     factors: Tensor
     norms: Tensor  # still scaled
     dropped: int  # examples that are not finite, and count as zero
-    sums: dict[int, Tensor]  # those that a replay has added up already
-    slow: list[int]  # those that were replayed for each example
+    sums: dict[int, tuple[Tensor, float]]  # those that a replay has added up, and their factors
+    slow: set[int]  # those that were replayed for each example
 
     @torch.no_grad()
     def add_to(self, totals: Mapping[int, Tensor]) -> None:
@@ -80,8 +80,8 @@ class Clipped(NamedTuple):
             while self.summands:
                 i, summand = self.summands.popitem()
                 summand.add_to(totals[i], factors_of(i), self.dropped > 0)
-            for i, values in self.sums.items():
-                totals[i].add_(values)
+            for i, (values, factor) in self.sums.items():
+                totals[i].add_(values, alpha=factor)
             if self.again is not None:
                 self.again(add_again)
 
@@ -91,10 +91,12 @@ class Clipper:
 
     def __init__(self) -> None:
         self.survey = Surveyor().survey
-        self._hooked = set[int]()  # ids of parameters
+        self._hooked, self._hooked_in_a_layer = set[int](), set[int]()  # ids of parameters
 
     def find_hooks(self, graph: Graph, batch_layout: BatchLayout) -> None:
-        self._hooked |= {id(graph.parameters[i]) for i in hooked_parameters(graph, batch_layout)}
+        on_the_way, in_a_layer = hooked_parameters(graph, batch_layout)
+        self._hooked |= {id(graph.parameters[i]) for i in on_the_way}
+        self._hooked_in_a_layer |= {id(graph.parameters[i]) for i in in_a_layer}
 
     @torch.no_grad()
     def clip(
@@ -106,16 +108,17 @@ class Clipper:
         only: Sequence[bool] | None = None,
     ) -> Clipped:
         """`only` says which examples go into the sum."""
-        hooked = {
-            i for i, p in graph.parameters.items() if gradient_hooks_of(p) or id(p) in self._hooked
-        }
-        planning = partial(make_plan, graph, batch_layout, hooked)
+        parameters = graph.parameters.items()
+        hooked = {i for i, p in parameters if gradient_hooks_of(p) or id(p) in self._hooked}
+        whole = {i for i, p in parameters if id(p) in self._hooked_in_a_layer}
+        planning = partial(make_plan, graph, batch_layout, hooked, whole)
+        clipped = None
         with full_precision(graph.parameters.values()):
-            try:
-                return _clip(graph, planning(may_replay=True), bound, retain_graph, only)
-            except _NeedsWholeGraphError:
-                pass
-            return _clip(graph, planning(may_replay=False), bound, retain_graph, only)
+            with suppress(_NeedsWholeGraphError):
+                clipped = _clip(graph, planning(may_replay=True), bound, retain_graph, only)
+            clipped = clipped or _clip(graph, planning(may_replay=False), bound, retain_graph, only)
+        clipped.slow.update(hooked)
+        return clipped
 
 
 class _NeedsWholeGraphError(Exception):
@@ -146,40 +149,59 @@ def _clip(
             summands[target] = summand
 
     slow = _collect(graph, uses, receive, retain_graph or bool(whole or replayed) or held > ROOM)
-    norms = _on_the_host(graph, {rows[i]: found for i, found in measured.items()})
+    norms = _on_the_host(graph, measured)
     again = None
     if let_go := measured.keys() - summands.keys():
         some = {i: [use for use in each if use.target in let_go] for i, each in uses.items()}
         again = partial(_collect, graph, some, retain_graph=retain_graph)
-    sums: dict[int, Tensor] = {}
-    starts = {key: term for key, term in unmeasured.items() if isinstance(key, Edge)}
-    replay = Replay(graph, sorted(whole), sorted(behind) if starts else [], starts)
-    each = replay.each(retain_graph or bool(let_go or replayed)) if whole or behind else ()
-    for example, found in enumerate(each):
-        for i in behind & unmeasured.keys():
-            direct = unmeasured[i].examples(example, example + 1).reshape_as(graph.parameters[i])
-            found[i] = found[i] + direct if i in found else direct
-        if found:
-            own = _stacked([norms_of(gradient[None]) for gradient in found.values()])
-            norms[[rows[i] for i in found], example] += own[:, 0]
-        factors = bound.factors(norms[:, example]).tolist()
-        for i, gradient in found.items() if only is None or only[example] else ():
-            if factor := factors[rows[i]]:
-                if i not in sums:
-                    sums[i] = torch.zeros_like(gradient)
-                sums[i].add_(gradient, alpha=factor)
+    sums = {}
+    if whole or behind:
+        starts = {key: term for key, term in unmeasured.items() if isinstance(key, Edge)}
+        direct = {i: unmeasured[i] for i in behind & unmeasured.keys()}
+        replay = Replay(graph, sorted(whole), sorted(behind) if starts else [], starts)
+        each = replay.each(retain_graph or bool(let_go or replayed))
+        sums = _add_up(graph, each, direct, norms, bound, only)
     by_row = bound.factors(norms) if only is None else bound.factors(norms) * norms.new_tensor(only)
     dropped = graph.examples - int(norms.sum(0).isfinite().sum())
-    return Clipped(summands, again, rows, by_row, norms, dropped, sums, sorted(slow | whole))
+    return Clipped(summands, again, rows, by_row, norms, dropped, sums, slow | whole)
+
+
+def _add_up(
+    graph: Graph,
+    replayed: Iterable[dict[int, Tensor]],
+    direct: dict[int, ExampleGradients],
+    norms: Tensor,
+    bound: Bound,
+    only: Sequence[bool] | None,
+) -> dict[int, tuple[Tensor, float]]:
+    """Clips each example as it is replayed. Its gradients complete its column of `norms`."""
+    rows = {index: i for i, index in enumerate(graph.parameters)}
+    sums: dict[int, tuple[Tensor, float]] = {}
+    for example, found in enumerate(replayed):
+        for i, term in direct.items():
+            own = term.examples(example, example + 1).reshape_as(graph.parameters[i])
+            found[i] = found[i] + own if i in found else own
+        if found:
+            sizes = _stacked(list(map(torch.linalg.vector_norm, found.values())))
+            norms[[rows[i] for i in found], example] += sizes
+        factors = bound.factors(norms[:, example]).tolist()
+        for i, gradient in found.items() if only is None or only[example] else ():
+            if not (factor := factors[rows[i]]):
+                continue
+            if i in sums:
+                sums[i][0].add_(gradient, alpha=factor)
+            elif graph.examples == 1:
+                sums[i] = gradient, factor
+            else:
+                sums[i] = gradient.mul(factor).contiguous(), 1
+    return sums
 
 
 def _on_the_host(graph: Graph, measured: dict[int, Tensor]) -> Tensor:
     """Norms by tensor and example, in a float64 that not every device has. NaN where a loss is."""
-    found = _stacked([*measured.values(), graph.losses * 0])
-    norms = found[-1].repeat(len(graph.parameters), 1)
-    return norms.index_add_(
-        0, torch.tensor(list(measured), dtype=torch.long, device="cpu"), found[:-1]
-    )
+    zeros = graph.losses * 0
+    found = _stacked([*(measured.get(i, zeros) for i in graph.parameters), zeros])
+    return found[:-1] + found[-1]
 
 
 def _stacked(norms: list[Tensor]) -> Tensor:

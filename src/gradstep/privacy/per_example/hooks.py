@@ -9,19 +9,21 @@ from gradstep.privacy.per_example.batch_layout import BatchLayout
 from gradstep.privacy.per_example.graph import Edge, Graph
 
 
-def hooked_parameters(graph: Graph, batch_layout: BatchLayout) -> set[int]:
-    """The parameters whose gradient a hook on a view of them, or on a node, may change."""
+def hooked_parameters(graph: Graph, batch_layout: BatchLayout) -> tuple[set[int], set[int]]:
+    """The parameters whose gradient a hook may change: on its way from a layer, and in a layer."""
     views = graph.weights | batch_layout.shared
-    hooked = {position for position in views if _has_tensor_hook(graph, position)}
+    on_the_way, in_a_layer = {x for x in views if _has_tensor_hook(graph, x)}, set[int]()
     for position in views | batch_layout.layouts.keys() | batch_layout.ragged.keys():
-        node = graph.nodes[position]
+        node, is_view = graph.nodes[position], position in views
         # The fast paths do see what a pre-hook makes of the gradient of a layer's output.
-        if _has_hooks(node.register_hook) or (
-            position in views and _has_hooks(node.register_prehook)
-        ):
+        if _has_hooks(node.register_hook) or (is_view and _has_hooks(node.register_prehook)):
             inputs = (edge.position for edge in graph.inputs[position] if edge)
-            hooked |= views.intersection(inputs) if position not in graph.leaves else set()
-    return set().union(*map(graph.parameters_behind, hooked))
+            (on_the_way if is_view else in_a_layer).update(views.intersection(inputs))
+    return _behind(graph, on_the_way), _behind(graph, in_a_layer)
+
+
+def _behind(graph: Graph, positions: set[int]) -> set[int]:
+    return set().union(*map(graph.parameters_behind, positions))
 
 
 def _has_tensor_hook(graph: Graph, position: int) -> bool:

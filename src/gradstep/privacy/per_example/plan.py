@@ -31,8 +31,13 @@ class Plan(NamedTuple):
     held: int  # bytes, at least, that the terms take up until all norms are known
 
 
-def make_plan(graph: Graph, batch_layout: BatchLayout, whole: set[int], may_replay: bool) -> Plan:
-    """The parameters in `whole` get no fast path. `may_replay` allows that for single nodes."""
+def make_plan(
+    graph: Graph, batch_layout: BatchLayout, hooked: set[int], whole: set[int], may_replay: bool
+) -> Plan:
+    """Autograd takes terms to the parameters in `hooked`, and those in `whole` get no terms.
+
+    `may_replay` allows replaying single nodes.
+    """
     shared = graph.weights | batch_layout.shared
     if graph.examples == 1 or len(graph.nodes) - 1 in shared:
         return Plan({}, set(graph.parameters), set(), 0)
@@ -57,7 +62,9 @@ def make_plan(graph: Graph, batch_layout: BatchLayout, whole: set[int], may_repl
             if make is None:
                 unknown.append(edge)
                 may_replay = may_replay and graph.is_real(edge) and node_replay.can_replay(node)
-            found.append((position, Use(site, make, kind in ALL_OUTPUTS, *follow(graph, edge))))
+            is_hooked = hooked and not hooked.isdisjoint(graph.parameters_behind(edge.position))
+            steps, target = ([], edge) if is_hooked else follow(graph, edge)
+            found.append((position, Use(site, make, kind in ALL_OUTPUTS, steps, target)))
             written_out = 4 * graph.examples * math.prod(site.shape)
             held += min(written_out, math.prod(site.output_shape) * output.dtype.itemsize)
     if not may_replay:
