@@ -24,6 +24,7 @@ import torch
 import torch.distributed as dist
 
 import gradstep as gs
+from gradstep.kernels.cpu import target
 from gradstep.privacy import accounting
 from gradstep.privacy.per_example import site
 
@@ -153,7 +154,8 @@ def public_docstrings():
 
 
 @pytest.mark.parametrize("name", public_docstrings())
-def test_a_docstrings_example_runs_and_prints_what_it_shows(name, scratch):
+def test_a_docstrings_example_runs_and_prints_what_it_shows(name, scratch, monkeypatch):
+    monkeypatch.setattr(target, "compiles", lambda: False)  # spares a kernel for each optimizer
     test = doctest.DocTestParser().get_doctest(public_docstrings()[name], {}, name, None, None)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
 
@@ -162,10 +164,10 @@ def test_a_docstrings_example_runs_and_prints_what_it_shows(name, scratch):
 def test_links_lead_somewhere(page):
     path = ROOT / page
     for file, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose(path)):
-        target = path.parent / file if file else path
-        assert target.exists(), file
+        linked = path.parent / file if file else path
+        assert linked.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", prose(linked), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
