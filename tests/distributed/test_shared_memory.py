@@ -125,6 +125,26 @@ def test_a_forked_worker_does_not_hide_its_ranks_end(size):
 
 
 @pytest.mark.parametrize("size", [2])
+def test_ctrl_c_while_a_rank_waits_for_the_others_buckets_leaves_them_in_step(size):
+    def interrupt(*_):
+        patch.stop()
+        signal.raise_signal(signal.SIGINT)
+        dist.barrier()
+
+    def interrupt_later(_):
+        dist.barrier()
+        raise KeyboardInterrupt
+
+    opt = gs.SGD(model := mlp(), replicas=gs.AllReduce())
+    opt.minimize(loss_of(model, X))
+    loss, patch = loss_of(model, X), mock.patch.object(channel, "_sleep_on", interrupt)
+    loss.register_hook(interrupt_later if dist.get_rank() else lambda _: patch.start() and None)
+    with pytest.raises(KeyboardInterrupt):
+        opt.minimize(loss)
+    assert opt.minimize(loss_of(model, X)).updates == 2
+
+
+@pytest.mark.parametrize("size", [2])
 def test_messages_too_large_for_the_sockets_go_through_the_group(size):
     model = nn.BatchNorm1d(channel.LARGEST, momentum=1)
     opt = gs.SGD(model, replicas=gs.AllReduce())

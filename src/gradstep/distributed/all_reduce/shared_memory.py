@@ -103,12 +103,11 @@ def shared_buffers(
         for file in files.values():
             opened.callback(os.close, file)
         if own is not None and len(files := files | {ranks.rank: own}) == ranks.size:
+            paths = [f"/proc/self/fd/{files[rank]}" for rank in range(ranks.size)]
             with suppress(RuntimeError):
                 flats = [
-                    torch.from_file(f"/proc/self/fd/{files[rank]}", True, size + 1, dtype=dtype)[
-                        :-1
-                    ]
-                    for rank, size in enumerate(sizes)
+                    torch.from_file(path, True, size + 1, dtype=dtype, device=device)[:size]
+                    for path, size in zip(paths, sizes, strict=True)
                 ]
     if not all(count for (count,) in ranks.gather_numbers([len(flats)])):
         raise NoSharedMemory
