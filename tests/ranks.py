@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 # Each rank is forked from one process that has imported these, which takes most of a start.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["gradstep", "numba", "pytest", "torch._dynamo"])
+_context.set_forkserver_preload(["dp_accounting", "gradstep", "numba", "pytest", "torch._dynamo"])
 
 
 def run(function, *args, ranks=2, limit=300):

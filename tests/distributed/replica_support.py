@@ -15,6 +15,7 @@ import gradstep as gs
 from gradstep.distributed import ranks
 from gradstep.distributed.all_reduce import buckets, heap
 from gradstep.distributed.channel import Channel
+from gradstep.privacy import accounting
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "trajectories.json").read_text())
 TWO_REPLICA_RUNS = [run for run in RECORDED["cases"] if run["ranks"] == 2]
@@ -33,6 +34,7 @@ def run_seeded(test, arguments):
     with (
         mock.patch.object(buckets, "BUCKET_SIZE", 16),
         mock.patch.object(heap, "SMALL", 10),
+        mock.patch.object(accounting, "_GRID", 1e-2),  # epsilon is coarser, and much quicker
     ):
         test(**arguments)
 
