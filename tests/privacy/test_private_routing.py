@@ -19,6 +19,8 @@ from private_support import (
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from gradstep.privacy.per_example import row_layout
+
 
 @pytest.mark.parametrize("bad_example", [False, True])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -126,3 +128,18 @@ def test_a_hook_after_a_product_of_sorted_rows_is_honoured():
     expected = clipped_sum(example_gradients(model, losses_of, x), 100)
     with slow_path(True):
         assert_near(private_sum(model, losses_of, x, clip=100), expected)
+
+
+@pytest.mark.parametrize("is_bag", [False, True])
+def test_one_huge_example_does_not_pad_all_the_others(is_bag, monkeypatch):
+    monkeypatch.setattr(row_layout, "_MOST_PADDED", 100)
+    model, sizes = nn.Embedding(9, 2), torch.tensor([100] + [1] * 11)
+    items, offsets = torch.randint(9, (111,)), sizes.cumsum(0) - sizes
+    if is_bag:
+        sums = F.embedding_bag(items, model.weight, offsets, mode="sum")
+    else:
+        sums = torch.segment_reduce(model(items), "sum", lengths=sizes)
+    losses, engine = sums.sin().sum(1), Engine(model, 0.5)
+    examples = [torch.autograd.grad(loss, model.weight, retain_graph=True) for loss in losses]
+    assert_near(engine.sum_of(losses), clipped_sum(examples, 0.5))
+    assert engine.slow == {0}

@@ -4,6 +4,7 @@ Nothing is assumed about batch dimensions. It is measured, and remembered for la
 same form. Rows that mix look just like a table that all examples share: a trial tells them apart.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -142,7 +143,7 @@ def _measure(graph: Graph, finding: Finding, unwatched: set[int] | None = None) 
             shared |= joining
         else:
             if len(own) < len(edges):
-                _find_layout(found, position, _owners(graph, position, finding), finding)
+                _find_layout(found, graph, position, finding)
             if not found.reusable:
                 continue
             # Examples that come first only because a dimension before them is 1 may not stay first.
@@ -174,12 +175,16 @@ def _merged(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a == NOBODY, b, torch.where((b == NOBODY) | (a == b), a, SEVERAL))
 
 
-def _find_layout(found: BatchLayout, position: int, owners: list[Tensor], finding: Finding) -> None:
+def _find_layout(found: BatchLayout, graph: Graph, position: int, finding: Finding) -> None:
+    owners = _owners(graph, position, finding)
     layouts = fitting(owners, found.examples)
     # In a node that one example alone reaches, any dimension fits, but the first holds the rows.
     dim = next((i for i, along in enumerate(owners) if not (along == SEVERAL).any()), None)
     if dim is not None and not finding.murky and (not layouts or layouts[0].dim > dim):
-        found.ragged[position], layouts = Ragged(dim, owners[dim]), []
+        ragged, layouts = Ragged(dim, owners[dim]), []
+        width = math.prod(graph.shape(Edge(position, 0))) // len(owners[dim])
+        if not ragged.is_lopsided(found.examples, width):
+            found.ragged[position] = ragged
     if not layouts:
         found.reusable = False
         return

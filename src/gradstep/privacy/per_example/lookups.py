@@ -77,6 +77,8 @@ def embedding_bag(site: Site) -> Maker | None:
         return lambda g: Lookup(cells, site.rows(g.masked_fill(is_empty, 0), 1), rows * width)
     owners = site.layout.owners(site.examples)[bag.cpu()].masked_fill(~counts.cpu(), -1)
     layout, shares = Ragged(0, owners), saved(node, "per_sample_weights")
+    if layout.is_lopsided(site.examples, width):
+        return None
 
     def make(g: Tensor) -> Lookup:
         values = (upcast(g) / sizes[:, None].clamp(min=1) if mode == _MEAN else upcast(g))[bag]

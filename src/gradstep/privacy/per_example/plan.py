@@ -66,7 +66,8 @@ def make_plan(
             steps, target = ([], edge) if is_hooked else follow(graph, edge)
             found.append((position, Use(site, make, kind in ALL_OUTPUTS, steps, target)))
             written_out = 4 * graph.examples * math.prod(site.shape)
-            held += min(written_out, math.prod(site.output_shape) * output.dtype.itemsize)
+            width = math.prod(site.output_shape) // site.output_shape[layout.dim]
+            held += min(written_out, graph.examples * layout.rows * width * output.dtype.itemsize)
     if not may_replay:
         whole = whole.union(*(graph.parameters_behind(edge.position) for edge in unknown))
     uses, behind = defaultdict(list), set[int]()

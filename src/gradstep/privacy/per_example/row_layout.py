@@ -10,6 +10,8 @@ from torch import Tensor
 
 from gradstep.privacy.per_example.probe import NOBODY, SEVERAL
 
+_MOST_PADDED = 2**26  # elements
+
 
 class Layout(NamedTuple):
     """Along `dim`, a tensor runs through `outer` blocks, each of `inner` rows for each example."""
@@ -41,6 +43,13 @@ class Ragged:
     def __init__(self, dim: int, owners: Tensor) -> None:
         self.dim, self._owners = dim, owners
         self._slots: tuple[Tensor, Tensor] | None = None
+        seen = owners.numpy()
+        self.rows = int(np.bincount(seen[seen >= 0], minlength=1).max())  # of the largest example
+
+    def is_lopsided(self, examples: int, width: int) -> bool:
+        """Whether padding rows of this width would take far more memory than the batch has."""
+        padded = examples * self.rows
+        return padded > 8 * len(self._owners) and padded * width > _MOST_PADDED
 
     def owners(self, examples: int) -> Tensor:
         return self._owners
