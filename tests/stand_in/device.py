@@ -95,6 +95,9 @@ def manual_seed_all(seed):
         generator.manual_seed(seed)
 
 
+manual_seed = manual_seed_all
+
+
 def get_rng_state(device=NAME):
     return generators[_index(device)].get_state()
 

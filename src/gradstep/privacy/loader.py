@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import tee
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from gradstep.privacy.lots import Batch, Fetcher, Lot, Sample, split
@@ -54,7 +55,9 @@ class Loader:
         ahead, samples = tee(map(self._draw, numbers))
         chunks = (chunk for sample in ahead for chunk in split(sample.indices, self.batch_size))
         dataset: Any = self._fetcher
-        workers = iter(DataLoader(dataset, None, None, chunks, None, self.num_workers, _unchanged))
+        secret = torch.Generator().manual_seed(self._sampler.seeds("workers", numbers[0])())
+        options: Any = dict(num_workers=self.num_workers, collate_fn=_unchanged, generator=secret)
+        workers = iter(DataLoader(dataset, batch_size=None, sampler=chunks, **options))
         for done, (number, sample) in enumerate(zip(numbers, samples, strict=True)):
             if number != ledger.lots + 1:  # after a load, the lots drawn ahead are not the next
                 yield from self._drawing(len(self) - done)

@@ -39,9 +39,8 @@ class Fetcher:
     def __getitem__(self, indices: list[int]) -> Batch:
         dataset = self.dataset
         if type(dataset) is TensorDataset and self.collate_fn is None:
-            rows = [
-                x.index_select(0, torch.tensor(indices, device=x.device)) for x in dataset.tensors
-            ]
+            index = torch.from_numpy(np.array(indices, np.int64))
+            rows = [x.index_select(0, index.to(x.device)) for x in dataset.tensors]
             return Batch(rows, indices, [])
         examples = self.examples(indices)
         # The default stacks tensors, which must be of one size. It passes text on as it is.
@@ -73,6 +72,7 @@ class Sample:
     fetcher: Fetcher
     indices: list[int]
     batch_size: int | None
+    next_seed: Callable[[], int]  # a secret one, for each pass over it
     prefetched: Iterator[Batch] | None = None  # for the first pass over it
     is_read: bool = False  # whether each of its examples was handed out
     is_closed: bool = False

@@ -49,6 +49,10 @@ class Stream:
             found += (start + np.flatnonzero(words >> np.uint64(1) < threshold)).tolist()
         return found
 
+    def integer(self) -> int:
+        """Of 63 bits."""
+        return int.from_bytes(_read(self._encryptor(self._reserve(8)), 8).data) >> 1
+
     def add_noise(self, values: Tensor, deviation: float) -> None:
         """Adds Gaussian noise to a flat tensor of even length."""
         if values.dtype is torch.float32 and _is_compiled(values.device):

@@ -1,6 +1,6 @@
 """Draws lots, one open at a time, and sees to it that each of them gets a step."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -53,7 +53,12 @@ class Sampler:
             indices = stream.sample(mechanism.examples, float(mechanism.lot_size))
             if self.ranks > 1:
                 indices = [index for index in indices if index % self.ranks == self.rank]
-        return Sample(fetcher, indices, batch_size, is_read=not indices)
+        seeds = self.seeds("passes", number)
+        return Sample(fetcher, indices, batch_size, seeds, is_read=not indices)
+
+    def seeds(self, purpose: str, number: int) -> Callable[[], int]:
+        """Secret ones, for the generators that the user's code draws from."""
+        return Stream(self.mechanism.seed, f"{purpose} of rank {self.rank}", number).integer
 
     def open_in_turn(self, samples: Iterable[Sample]) -> Iterator[Lot]:
         follows_a_skip = False

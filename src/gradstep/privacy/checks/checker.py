@@ -22,6 +22,7 @@ from gradstep.privacy.checks.dry_run import Recording, forked_generators
 from gradstep.privacy.checks.model_state import ModelState, Slot, slots_of
 from gradstep.privacy.checks.trial import Trial, copy_example
 from gradstep.privacy.checks.write_guard import WriteGuard
+from gradstep.privacy.generators import drawing_apart
 from gradstep.privacy.lots import Batch, Sample, size_of
 from gradstep.privacy.per_example.batch_layout import BatchLayout
 from gradstep.privacy.per_example.clipping import Clipped, Clipper
@@ -235,6 +236,14 @@ def checked_batches(
     sample: Sample, checkers: list[Checker], batch_size: int | None, function: Any = None
 ) -> Generator[Any, None, None]:
     """A lot's batches, each followed by those of a trial if one is due."""
+    tensors = (tensor for checker in checkers for tensor in checker.parameters.tensors)
+    with drawing_apart(tensors, sample.next_seed()):
+        yield from _with_trials(sample, checkers, batch_size, function)
+
+
+def _with_trials(
+    sample: Sample, checkers: list[Checker], batch_size: int | None, function: Any
+) -> Generator[Any, None, None]:
     code = code_of(function), code_of(sample.fetcher.collate_fn)
     expected, started = checkers, time.perf_counter()
     for number, batch in enumerate(sample.batches(batch_size)):
