@@ -217,14 +217,19 @@ def test_each_batch_of_a_lot_gets_the_precision_and_the_transfer_hook(new_privac
     assert_equal(module.state_dict(), plain.state_dict())
 
 
-def test_an_epochs_mean_does_not_read_the_lots_for_their_sizes(new_privacy):
-    class Counting(Module):
-        def on_train_batch_end(self, *_):
-            self.log("step", float(self.global_step), on_epoch=True)
+@pytest.mark.parametrize("kind", [Module, Manual])
+def test_an_epochs_mean_is_not_weighted_by_the_lots_sizes(kind, new_privacy):
+    class Counting(kind):
+        def on_train_batch_end(self, output, lot, index):
+            self.log("index", float(index), on_step=False, on_epoch=True)
 
-    with pytest.raises(Exception, match="could not infer the batch_size"):
-        fit_privately(new_privacy(), trainer := new_trainer(), Counting)
-    assert trainer.global_step == 1
+    fit_privately(new_privacy(), trainer := new_trainer(max_epochs=1), Counting)
+    assert trainer.callback_metrics["index"] == 1.5
+
+
+def test_a_private_run_must_keep_its_last_checkpoint(new_privacy, tmp_path):
+    with pytest.raises(ValueError, match="save_last=True"):
+        fit_privately(new_privacy(), new_trainer(ModelCheckpoint(tmp_path, monitor="score")))
 
 
 class Telling(Module):

@@ -209,12 +209,14 @@ def test_a_budget_stops_the_run_in_order_and_no_raw_loss_is_told(new_privacy, tm
         {"fp16": True},
         {"include_num_input_tokens_seen": "all"},
         {"train_sampling_strategy": "sequential"},
+        {"auto_find_batch_size": True},
+        {"save_total_limit": 1, "metric_for_best_model": "loss"},
     ],
-    ids=min,
+    ids=max,
 )
 def test_what_does_not_fit_privacy_is_refused_by_name(argument, new_privacy, tmp_path):
     trainer, _ = build(tmp_path, tied_model(), {"privacy": new_privacy()}, **argument)
-    with pytest.raises(ValueError, match=min(argument)):
+    with pytest.raises(ValueError, match=max(argument)):
         trainer.train()
 
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from gradstep.compat import dtensor
 from gradstep.integrations import averaging
-from gradstep.integrations.lightning.private import check_loader, private_steps
+from gradstep.integrations.lightning.private import HiddenLot, check_loader, private_steps
 from gradstep.integrations.lightning.wrapping import wrapped
 from gradstep.integrations.metrics import must_stop, privacy_metrics, step_metrics
 from gradstep.optim.optimizer import Optimizer
+from gradstep.privacy.lots import Lot
 
 # Lightning comes under two names, and the trainer of each takes only its own callbacks.
 _PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
@@ -150,6 +151,10 @@ class GradstepCallback(Callback):  # type: ignore[misc]
                 self.on_validation_start(trainer, trainer.lightning_module)
 
     # Logging, and the budget
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        if isinstance(batch, Lot | HiddenLot):  # or `self.log` would weight a mean by its size
+            trainer._results.batch_size = 1  # noqa: SLF001
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if trainer.global_step == self._last_step:  # gradients are being accumulated

@@ -31,7 +31,7 @@ _UNUSABLE_HOOKS = {
 
 @dataclass(frozen=True)
 class HiddenLot:
-    """What hooks get as the batch. `self.log` would read a lot, to weight a mean by its size."""
+    """What hooks get as the batch, so that they do not read the lot."""
 
     open: Callable[[], Lot]
 
@@ -106,12 +106,22 @@ def _check_settings(trainer: Any) -> None:
             "Lightning's replicas would not share private gradients, so pass devices=1. For "
             "several, use gs.AllReduce in a loop of your own."
         )
+    savers = trainer.checkpoint_callbacks
+    if savers and all(_keeps_only_the_best(saver) for saver in savers):
+        raise ValueError(
+            "pass save_last=True to ModelCheckpoint. Only the last checkpoint knows what a private "
+            "run has spent, so resuming from the best one would report too low an epsilon."
+        )
     for owner in trainer.lightning_module, trainer.datamodule, *trainer.callbacks:
         for name, cause in _UNUSABLE_HOOKS.items():
             if _overrides(owner, name):
                 raise ValueError(
                     f"private training cannot call {type(owner).__name__}.{name}, because {cause}."
                 )
+
+
+def _keeps_only_the_best(saver: Any) -> bool:
+    return bool(getattr(saver, "monitor", None)) and saver.save_top_k > 0 and not saver.save_last
 
 
 def _overrides(owner: Any, name: str) -> bool:

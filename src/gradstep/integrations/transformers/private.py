@@ -25,7 +25,7 @@ class PrivateRun:
     def __init__(self, trainer: Any, optimizer: Optimizer, data: Any) -> None:
         _check_arguments(trainer.args)
         self._trainer, self._optimizer = trainer, optimizer
-        batch_size = trainer._train_batch_size  # noqa: SLF001 (auto_find_batch_size lowers it)
+        batch_size = trainer.args.train_batch_size
         loader = optimizer.privacy.loader(
             data.dataset, batch_size, data.collate_fn, trainer.args.dataloader_num_workers
         )
@@ -78,6 +78,13 @@ def _check_arguments(args: Any) -> None:
         "Use bf16 in the place of fp16, whose loss scale depends on the data.": args.fp16,
         "Leave out include_num_input_tokens_seen, since that count has had no noise.": (
             args.include_num_input_tokens_seen != "no"
+        ),
+        "Leave out auto_find_batch_size, since the size that fits depends on the data.": (
+            args.auto_find_batch_size
+        ),
+        "Set save_total_limit to 2 or more. With 1 the best checkpoint outlives the last, which "
+        "alone knows what the run has spent.": (
+            args.save_total_limit == 1 and args.metric_for_best_model is not None
         ),
         "Run one process on one device (see CUDA_VISIBLE_DEVICES), since the Trainer's replicas "
         "would not share private gradients. For several, use gs.AllReduce in a loop of your own.": (
