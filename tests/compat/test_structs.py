@@ -67,6 +67,10 @@ def test_a_graph_that_changes_after_equal_ones_is_surveyed_again():
                 hidden.sum().backward()
             return given
 
+    class Second(torch.autograd.Function):
+        forward = staticmethod(lambda context, x, dtype: (x + 0, x.to(dtype) + 0))
+        backward = staticmethod(lambda context, first, second: (first, None))
+
     w, hidden, other = vector(0.0), vector(0.0), vector(0.0)
     opt, x = gs.SGD([w, hidden], lr=1), torch.ones(1, requires_grad=True)
     changes = [
@@ -78,3 +82,6 @@ def test_a_graph_that_changes_after_equal_ones_is_surveyed_again():
     for loss, is_right in changes:
         assert [opt.minimize(w.sum()).loss_scale for _ in range(3)] == [1] * 3
         assert is_right(opt.minimize(loss))
+    dtypes = torch.float32, torch.float16, torch.float32
+    scales = [opt.minimize(Second.apply(w, dtype)[0].sum()).loss_scale for dtype in dtypes]
+    assert [scale > 1 for scale in scales] == [False, True, False]

@@ -113,8 +113,10 @@ def test_kernels_are_kept_on_disk_and_need_no_c_compiler(tmp_path):
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
 
     first, edited = kernels_after(2), kernels_after(3)
-    assert len(first) == 4
-    assert first.items() < edited.items() and len(edited) == 5  # only the rule's is new
+    assert first
+    assert (
+        first.items() < edited.items() and len(edited) == len(first) + 1
+    )  # only the rule's is new
 
 
 FALLING_BACK = """
@@ -122,7 +124,9 @@ import torch, gradstep as gs
 for dtype in torch.float16, torch.float32:
     w = torch.nn.Parameter(torch.ones(20, dtype=dtype))
     opt = gs.SGD([w], lr=0.25, loss_scale=1)
-    opt.minimize(w.sum())
+    for _ in range(2):  # the second sum has a kernel of its own
+        opt.backward(w.sum() / 2, weight=1)
+        opt.minimize(w.sum() / 2, weight=1)
     print(w.unique().item(), end=" ")
 print(opt.backend)
 """

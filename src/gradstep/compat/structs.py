@@ -6,7 +6,7 @@ missing, or torch is newer than any that we have tested, the callers ask torch i
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -89,38 +89,39 @@ def _tensor_layout() -> tuple[Span, Span, Span]:
 
 @_probe
 def node_layout() -> NodeLayout:
-    leaf: Any = torch.ones(1, dtype=torch.float32, requires_grad=True)
-    root: Any = (_Identity.apply(leaf) + leaf).grad_fn
-    cast, leaf_node, inside = leaf.half().grad_fn, root.next_functions[1][0], object.__basicsize__
-    at_root, at_cast, at_leaf = (_word(id(node) + inside) for node in (root, cast, leaf_node))
-
-    def is_two_edges(at: int) -> bool:
-        size = _word(at + _WORD) - _word(at)
-        return size in (32, 48) and _word(at) > 2**16 and _word(_word(at) + size // 2) == at_leaf
-
-    edges = _first(at_root, 24, is_two_edges)
-    begin, end = _word(at_root + edges), _word(at_root + edges + _WORD)
-    # A small vector points at the room that follows its own two words.
-    metadata = _first(at_root, 64, lambda at: _word(at) == at + 2 * _WORD)
-    options = ((ctypes.c_uint16 * 4).from_address(_word(x + metadata)) for x in (at_cast, at_root))
-    dtype = next(
-        2 * i for i, pair in enumerate(zip(*options, strict=True)) if pair == (_HALF, _FLOAT)
+    # A node has room that is never initialised, so one sample's value could stand there by chance.
+    leaves: list[Any] = [torch.ones(1, dtype=torch.float32, requires_grad=True) for _ in range(8)]
+    roots: list[Any] = [(_Identity.apply(leaf) + leaf).grad_fn for leaf in leaves]
+    casts = [leaf.half().grad_fn for leaf in leaves]
+    customs, leaf_nodes = ([root.next_functions[i][0] for root in roots] for i in range(2))
+    inside, impls = object.__basicsize__, [leaf._cdata for leaf in leaves]
+    at_roots, at_casts, at_leaves = (
+        [_word(id(node) + inside) for node in nodes] for nodes in (roots, casts, leaf_nodes)
     )
-    custom, at_custom = id(root.next_functions[0][0]), _word(begin)
+
+    def is_two_edges(at: int, second: int) -> bool:
+        size = _word(at + _WORD) - _word(at)
+        return size in (32, 48) and _word(at) > 2**16 and _word(_word(at) + size // 2) == second
+
+    edges = _offset(at_roots, at_leaves, 24, is_two_edges)
+    at_customs = [_word(_word(root + edges)) for root in at_roots]
+    # A small vector points at the room that follows its own two words.
+    metadata = _offset(at_roots, at_roots, 64, lambda at, _: _word(at) == at + 2 * _WORD)
+    outputs = [_word(node + metadata) for node in (*at_casts, *at_roots)]
+    dtypes = [_HALF] * len(casts) + [_FLOAT] * len(roots)
     return NodeLayout(
-        *(
-            inside,
-            _covering(custom, [at_custom], 64)[0],
-            edges,
-            (end - begin) // 2,
-            metadata,
-            dtype,
-            _HALF,
-        ),
-        *(_word(at_leaf), _word(at_custom)),
-        variable=_covering(at_leaf, [leaf._cdata], 128)[0],
-        python_object=_covering(leaf._cdata, [id(leaf)], 12)[0],
-        context=_covering(at_custom, [custom], 128)[0],
+        node=inside,
+        custom_node=_offset(map(id, customs), at_customs, 64),
+        edges=edges,
+        edge_size=(_word(at_roots[0] + edges + _WORD) - _word(at_roots[0] + edges)) // 2,
+        metadata=metadata,
+        dtype=_offset(outputs, dtypes, 1, lambda at, dtype: _short(at) == dtype, step=2),
+        half=_HALF,
+        leaf_class=_word(at_leaves[0]),
+        python_class=_word(at_customs[0]),
+        variable=_offset(at_leaves, impls, 128),
+        python_object=_offset(impls, map(id, leaves), 12),
+        context=_offset(at_customs, map(id, customs), 128),
     )
 
 
@@ -134,16 +135,27 @@ def _word(address: int) -> int:
     return ctypes.c_uint64.from_address(address).value
 
 
-def _first(address: int, words: int, is_found: Callable[[int], bool]) -> int:
-    """The offset of the first of so many words that is wanted. It reads no further than that."""
-    return next(i for i in range(0, words * _WORD, _WORD) if is_found(address + i))
+def _short(address: int) -> int:
+    return ctypes.c_uint16.from_address(address).value
+
+
+def _offset(
+    samples: Iterable[int],
+    values: Iterable[int],
+    words: int,
+    holds: Callable[[int, int], bool] = lambda address, value: _word(address) == value,
+    step: int = _WORD,
+) -> int:
+    """The first at which each sample holds its own value. It reads no further than that."""
+    pairs = list(zip(samples, values, strict=True))
+    offsets = range(0, words * _WORD, step)
+    return next(i for i in offsets if all(holds(at + i, value) for at, value in pairs))
 
 
 def _covering(address: int, values: Sequence[int], words: int) -> Span:
     """From the first of these values to the last, which stand in this order."""
     offsets, at = [], 0
     for value in values:
-        at += _first(address + at, words - at // _WORD, lambda x, v=value: _word(x) == v)  # type: ignore[misc]
-        offsets.append(at)
+        offsets.append(at := at + _offset([address + at], [value], words - at // _WORD))
         at += _WORD
     return offsets[0], (at - offsets[0]) // _WORD

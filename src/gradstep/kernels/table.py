@@ -55,7 +55,7 @@ class Table:
             if row.dormant:
                 continue
             device = row.weight.device
-            kind = backends.executor_class(backends.resolve(backend, device), row.weight.dtype)
+            kind = backends.executor_class(backends.resolve(backend, device), row.variant.dtype)
             flat = kind is not EagerExecutor and _is_flat(row, walkable)
             kind = kind if flat else EagerExecutor
             if row.sparse and row.weight.numel():

@@ -82,8 +82,13 @@ def _conclude(walk: _Walk, python_nodes: list[Any], find_fp16: bool) -> Survey:
     if not python_nodes:
         return Survey(leaves, foreign, python_nodes, found and find_fp16, False)
     custom = [node for node in python_nodes if not is_compiled_region(node)]
-    found = find_fp16 and (found or any(saves_fp16(x) or casts_to_fp16(x) for x in python_nodes))
+    found = find_fp16 and (found or any(map(_uses_fp16, python_nodes)))
     return Survey(leaves, foreign, custom, found, True)
+
+
+def _uses_fp16(node: Any) -> bool:
+    gives_fp16 = any(output.dtype is torch.float16 for output in outputs_of(node))
+    return gives_fp16 or saves_fp16(node) or casts_to_fp16(node)
 
 
 def _walk(
@@ -108,7 +113,7 @@ def _walk(
         if kind not in _KEEP_DTYPE:
             if isinstance(node, BackwardCFunction):
                 python_nodes.append(node)
-            if find_fp16 and not found:
+            elif find_fp16 and not found:
                 for output in outputs_of(node):
                     found = found or output.dtype is torch.float16
         for child, _ in node.next_functions:
