@@ -1,5 +1,6 @@
 import copy
 import itertools
+import math
 import sys
 
 import pytest
@@ -256,3 +257,48 @@ def test_ctrl_c_at_any_line_leaves_the_live_weights():
         finally:
             sys.settrace(None)
     assert stop > 50 and opt.minimize(loss_of(model, x)).applied
+
+
+def test_a_buffer_that_was_replaced_during_inference_is_swapped_too():
+    model = nn.Linear(1, 1)
+    model.register_buffer("table", torch.zeros(2))
+    opt = gs.SGD(model, average=0.5)
+    with torch.inference_mode():
+        model.table = torch.ones(3)
+    opt.minimize(model.weight.sum())
+    with opt.averaged():
+        model.table += 1
+    assert model.table.tolist() == [1, 1, 1]
+
+
+def write_inside(opt, model, old):
+    with opt.averaged():
+        model.load_state_dict(old)
+
+
+def load_into_twin(opt, model, old):
+    opt.averaged_model(model).load_state_dict(old)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("after_torch", [False, True])
+@pytest.mark.parametrize("give", [write_inside, load_into_twin])
+def test_an_old_average_can_be_given_before_there_is_one(give, after_torch, dtype):
+    model = nn.Sequential(nn.BatchNorm1d(1)).to(dtype)
+    opt, layer = gs.Adam(model, lr=0, average=0.75), model[0]
+    if after_torch:
+        theirs = torch.optim.Adam(model.parameters(), lr=0)
+        layer.weight.sum().backward()
+        theirs.step(), theirs.zero_grad()
+        opt.load_state_dict(theirs.state_dict())
+    five = torch.tensor([5.0])
+    give(opt, model, model.state_dict() | {"0.weight": five, "0.running_var": five})
+    resumed = gs.Adam(model, lr=0, average=0.75)
+    resumed.load_state_dict(through_disk(opt.state_dict()))
+    layer.bias.data.fill_(2)  # one that was left as it was still starts at the first update
+    assert not resumed.minimize(layer.weight.sum() * math.nan).applied
+    resumed.minimize(layer.weight.sum())
+    assert (layer.weight.item(), layer.running_var.item()) == (1, 1)
+    assert "average_is_given" not in resumed.state[layer.weight]
+    with resumed.averaged():
+        assert (layer.weight.item(), layer.running_var.item(), layer.bias.item()) == (4, 4, 2)

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from gradstep.compat import dtensor
 from gradstep.compat.internals import storage_holders, version_of
 from gradstep.compat.spectral_norm import singular_vectors
 from gradstep.optim.hyperparameters import HyperparameterReader
@@ -20,7 +22,7 @@ from gradstep.step.engine import Engine
 from gradstep.step.hyperparameters import Hyperparameters
 from gradstep.step.players import Registry
 from gradstep.step.specs import precise_copy
-from gradstep.step.state import Entries
+from gradstep.step.state import Entries, is_given
 from gradstep.step.strategy import Strategy
 
 _value = itemgetter(1)
@@ -106,10 +108,10 @@ class Average:
     @contextmanager
     def swapped_in(self, is_idle: bool) -> Iterator[None]:
         parameters = self._engine.parameters
-        averages, shown = self._to_show(is_idle)
+        averages, unborn, shown = self._to_show(is_idle)
         lent = list(compress(averages.items(), map(is_, averages.values(), shown.values())))
         holders = storage_holders(map(_value, lent))
-        keep_writes = partial(self._keep_writes, averages, list(map(version_of, averages)))
+        keep_writes = partial(self._keep_writes, averages, unborn, list(map(version_of, averages)))
         outer = self._in_model
         try:
             self._in_model = averages
@@ -118,32 +120,64 @@ class Average:
         finally:
             self._in_model = outer
             self._give_away(compress(lent, map(gt, storage_holders(map(_value, lent)), holders)))
+            if unborn:
+                self.start_from(unborn)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def start_from(self, values: dict[Tensor, Tensor]) -> None:
+        """For tensors that have no average yet. A value that the user has changed becomes it."""
+        state = self._engine.state
+        for tensor in self._lacking({}):
+            value = values.get(tensor)
+            if value is None or _is_equal(tensor, value):
+                continue
+            if id(tensor) in self._engine.parameters.ids:
+                state.give_average(tensor, value, is_first=not self._engine.progress.updates)
+            else:
+                self.buffers.give(tensor, value)
+            self.generation += 1
+
+    def _lacking(self, averages: dict[Tensor, Tensor]) -> list[Tensor]:
+        """The tensors that the next update would give their first Polyak average."""
+        if self._hyper.average is None:
+            return []
+        tensors = self._engine.parameters.tensors
+        known = set(map(id, averages))
+        lacking = [] if known.issuperset(map(id, tensors)) else tensors
+        lacking = [p for p in lacking if p.requires_grad and not is_lazy(p)]
+        return [x for x in (*lacking, *self.buffers.tensors()) if id(x) not in known]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_twins": Registry[Twin]()}
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _to_show(self, is_idle: bool) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
-        """The averages, and what the model is to hold."""
+    def _to_show(self, is_idle: bool) -> tuple[dict[Tensor, Tensor], ...]:
+        """The averages, those of them that only stand in for one, and what the model is to hold."""
         self.settle()
         self.before_step()  # the twins too need the live weights, which are about to be hidden
         self._engine.state.settle_others()
+        averaging.replace_inference_buffers(self._engine.parameters.layers)
         averages = self._read(self._entries(is_idle))
+        unborn = {tensor: precise_copy(tensor.detach(), None) for tensor in self._lacking(averages)}
+        averages |= unborn
         shown = averaging.as_dtypes_of(averages)
         # Buffers get copies, so that a pass in training mode does not reach the live ones.
         for layer in self._engine.parameters.layers:
             for _, buffer in averaging.saved_buffers(layer):
                 shown[buffer] = shown.get(buffer, buffer).clone()
-        return averages, shown
+        return averages, unborn, shown
 
-    def _keep_writes(self, averages: dict[Tensor, Tensor], versions: list[int]) -> None:
+    def _keep_writes(
+        self, averages: dict[Tensor, Tensor], unborn: dict[Tensor, Tensor], versions: list[int]
+    ) -> None:
         """Writes to a copy reach the average too, as those of `update_bn` must."""
         # Entering the block counts as one write.
         writes = zip(averages.items(), map(sub, map(version_of, averages), versions), strict=True)
         ours = self._engine.parameters.ids
         written = {p: average for (p, average), count in writes if count != 1 and id(p) in ours}
-        if changed := written | self.buffers.values():
+        if changed := written | unborn | self.buffers.values():
             self._write_back(changed, written, averages)
 
     @torch.no_grad()
@@ -161,7 +195,9 @@ class Average:
                     self.generation += 1
         if (sharding := self._strategy.sharding).is_sharded:  # the block had gathered copies
             for parameter, average in written.items():
-                if (own := self._engine.state.entries[parameter].get("average")) is not None:
+                if (
+                    own := self._engine.state.entries.get(parameter, {}).get("average")
+                ) is not None:
                     own.copy_(sharding.local(parameter, average))
                     self._gathered.get(parameter, {})["average"] = average.clone()
                     self.generation += 1
@@ -181,7 +217,9 @@ class Average:
 
     def _read(self, entries: Entries) -> dict[Tensor, Tensor]:
         is_polyak, found = self._hyper.average is not None, {}
-        for reader in self._hyper.readers if self._engine.progress.updates else ():
+        if not self._engine.progress.updates:
+            entries = Entries({p: entry for p, entry in entries.items() if is_given(entry)})
+        for reader in self._hyper.readers:
             evaluate = reader.algorithm.evaluation_weights
             for parameter in reader.group["params"]:
                 entry = entries.get(parameter, {})
@@ -194,3 +232,7 @@ class Average:
                     found[parameter] = evaluate(weight, entry, reader.group)
         found |= self.buffers.values()
         return found | singular_vectors(self._engine.parameters.layers, found)
+
+
+def _is_equal(tensor: Tensor, value: Tensor) -> bool:
+    return torch.equal(*map(dtensor.local, (tensor, averaging.as_dtype_of(tensor, value))))

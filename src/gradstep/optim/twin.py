@@ -33,6 +33,8 @@ class Source(Protocol):
 
     def values(self) -> dict[Tensor, Tensor]: ...
 
+    def start_from(self, values: dict[Tensor, Tensor]) -> None: ...
+
 
 class Twin:
     """Its module asks for a refresh whenever one of its parameters or buffers is looked up.
@@ -56,6 +58,7 @@ class Twin:
             )
             if weights:
                 twin.register_load_state_dict_pre_hook(_before_load)
+        self.module.register_load_state_dict_post_hook(_after_load)
         self.module.eval()
         _every_twin.add(self)
 
@@ -68,6 +71,10 @@ class Twin:
                 for link in stale:
                     link.take(values, self.source.generation)
                 torch.clear_autocast_cache()
+
+    def hand_back(self) -> None:
+        """What was loaded into the twin is the start of the averages that do not exist yet."""
+        self.source.start_from(dict(pair for link in self._links for pair in link.unaveraged()))
 
     def _follow(
         self, live: Any, own: Any, names: list[str], caches: Sequence[str] = ()
@@ -113,6 +120,11 @@ class _Link:
         own = dict.get(self._own, self._name)
         if own is not None and not (self._has_average or self._is_private):
             own.data, self._is_private = own.data.clone(), True
+
+    def unaveraged(self) -> list[tuple[Tensor, Any]]:
+        """The live tensor and the twin's, if the twin has one of its own and it is no average."""
+        own = dict.get(self._own, self._name)
+        return [(self._original(), own)] * (self._is_private and not self._has_average)
 
     def _original(self) -> Tensor:
         """Pruning keeps a parameter under another name."""
@@ -171,6 +183,11 @@ def _before_load(layer: nn.Module, *arguments: Any) -> None:
         tensors.twin.refresh()
         for link in tensors.links.values():
             link.part_from_model()
+
+
+def _after_load(module: nn.Module, incompatible_keys: Any) -> None:
+    if isinstance(tensors := parameters_of(module), _Tensors):
+        tensors.twin.hand_back()
 
 
 @run_when_traced

@@ -85,6 +85,15 @@ def as_dtype_of(tensor: Tensor, average: Tensor) -> Tensor:
     return cast
 
 
+def replace_inference_buffers(layers: Sequence[nn.Module]) -> None:
+    """One that was made under `inference_mode`, as a table that grew then, cannot be rebound."""
+    copies: dict[Tensor, Tensor] = {}
+    for layer in layers:
+        for name, buffer in saved_buffers(layer) if buffers_of(layer) else ():
+            if buffer.is_inference():
+                buffers_of(layer)[name] = copies.setdefault(buffer, buffer.clone())
+
+
 def _can_be_rebound(tensor: Tensor) -> bool:
     return not (is_lazy(tensor) or dtensor.is_sharded(tensor) or is_wrapper_subclass(tensor))
 

@@ -48,6 +48,16 @@ class BufferAverage:
         found = ((buffers_of(layer).get(name), x) for (layer, name), x in self._values.items())
         return {buffer: x for buffer, x in found if buffer is not None and buffer.shape == x.shape}
 
+    def tensors(self) -> list[Tensor]:
+        """The buffers that are averaged."""
+        return list(self._floating().values())
+
+    def give(self, buffer: Tensor, value: Tensor) -> None:
+        self._resolve()
+        places = (place for place, live in self._floating().items() if live is buffer)
+        self._values |= {place: upcast(value).clone() for place in places}
+        self._forget_layout()
+
     def state_dict(self, with_all_keys: bool) -> dict[str, Tensor]:
         """torch loads a full state by a fresh optimizer's keys. An empty tensor is no average."""
         self._resolve()

@@ -19,7 +19,9 @@ from gradstep.step.sharding import Sharding
 from gradstep.step.slot import Entries, Entry, Stock
 from gradstep.step.specs import AVERAGE
 
-__all__ = ["Entries", "Entry", "State"]
+__all__ = ["Entries", "Entry", "State", "is_given"]
+
+_GIVEN = "average_is_given"  # in an entry, until the first update
 
 _AT_REST = GroupSpec(Rule.read(lambda w, g, *, lr: w, {}), (), ())
 
@@ -41,6 +43,7 @@ class State:
         self._layout: Layout | None = None
         self._resting: Layout | None = None  # for settling the averages
         self._created: list[tuple[Tensor, str]] = []
+        self._given: list[Entry] = []
         _every_state.add(self)
 
     def prepare(
@@ -67,6 +70,8 @@ class State:
     def commit(self) -> None:
         if self._layout is not None:
             self._layout.counters.commit()
+        while self._given:
+            self._given.pop().pop(_GIVEN, None)
         self._created = []
 
     def roll_back(self) -> None:
@@ -78,6 +83,13 @@ class State:
                 self.entries.pop(parameter, None)
             self._layout = None
         self._created = []
+
+    def give_average(self, parameter: Tensor, value: Tensor, is_first: bool) -> None:
+        """`is_first` says that no update has been applied yet."""
+        weight, entry = self.sharding.local(parameter, parameter), self.entries[parameter]
+        entry["average"] = AVERAGE.empty(weight).copy_(self.sharding.local(parameter, value))
+        if is_first:
+            entry[_GIVEN] = True
 
     def settle_average(self) -> None:
         """Adds the averages' last term, by the kernel that the next update would have used."""
@@ -135,9 +147,16 @@ class State:
     def _restart_averages(self) -> None:
         """An average that was allocated early must still start at the first update's weights."""
         for parameter in self.parameters.tensors:
-            if "average" in (entry := self.entries.get(parameter, {})):
+            if is_given(entry := self.entries.get(parameter, {})):
+                self._given.append(entry)
+            elif "average" in entry:
                 weight = self.sharding.local(parameter, parameter)
                 entry["average"] = AVERAGE.allocate(weight, entry.get("master"))
+
+
+def is_given(entry: Any) -> bool:
+    """Whether the user has set this average, before the first update."""
+    return isinstance(entry, dict) and _GIVEN in entry
 
 
 _every_state = Registry[State]()
