@@ -63,3 +63,13 @@ def test_a_grad_scaler_unscales_what_backward_has_accumulated(dtype):
         optimizer.backward(scaler.scale(factor * w.float().sum()), weight=1)
     scaler.step(optimizer)
     assert w.item() == -2
+
+
+@pytest.mark.parametrize(("way", "dtype"), [("backward", torch.half), ("minimize", torch.float)])
+def test_a_scale_that_would_stay_or_count_twice_is_refused(way, dtype):
+    w = torch.nn.Parameter(torch.zeros(1))
+    optimizer, scaler = gs.SGD([w], 1), torch.amp.GradScaler("cpu", 64)
+    with pytest.raises(RuntimeError, match="Remove the GradScaler"):
+        getattr(optimizer, way)(scaler.scale(w.to(dtype).float().sum()))
+    optimizer.minimize(w.sum() * torch.tensor(64.0))
+    assert w.item() == -64

@@ -79,7 +79,7 @@ CALLS = {
     "reaches none": lambda model, opt: opt.minimize(loss_of(mlp(), X)),
     "detached": lambda model, opt: opt.backward(loss_of(model, X).detach()),
     "weight": lambda model, opt: opt.backward(loss_of(model, X), weight=-1),
-    "list of 2": lambda model, opt: opt.minimize([loss_of(model, X)] * 2),
+    "list of 2 values": lambda model, opt: opt.minimize([loss_of(model, X)] * 2),
     r"0.bias has shape \(1,\)": lambda model, opt: opt.apply({"0.bias": torch.ones(1)}),
     "'head'": lambda model, opt: opt.apply({"head": torch.ones(1)}),
     "floating-point": lambda model, opt: opt.apply({"0.bias": [0.0] * 8}),

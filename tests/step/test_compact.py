@@ -176,7 +176,7 @@ def test_the_second_format_opens():
     opt = gs.AdamW(model, compact=True)
     model.load_state_dict(saved["model"])
     opt.load_state_dict(saved["optimizer"])
-    assert_identical(opt.state_dict()["state"], saved["optimizer"]["state"])
+    assert_identical([*opt.state.values()], [*saved["optimizer"]["state"].values()])
     assert opt.apply(saved["gradients"]).applied
     torch.testing.assert_close(dict(model.state_dict()), dict(saved["next"]), rtol=0, atol=1e-6)
 
@@ -279,3 +279,13 @@ def test_codes_that_were_taken_for_values_raise(edit):
         train(model, opt, 1)
     del opt.state[model[0].weight]
     train(model, opt, 1)
+
+
+def test_torch_does_not_take_the_codes_for_moments():
+    w = nn.Parameter(torch.ones(64, 64))
+    ours, theirs = gs.AdamW([w], compact=True), torch.optim.AdamW([w])
+    ours.minimize(w.sum())
+    theirs.load_state_dict(ours.state_dict())
+    w.sum().backward()
+    with pytest.raises(KeyError, match="exp_avg"):
+        theirs.step()

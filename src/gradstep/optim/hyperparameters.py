@@ -196,6 +196,8 @@ class HyperparameterReader:
         if self._last is not None and self._last[0] == seen:
             return self._last[1]
 
+        if clip_norm == 0:
+            raise ValueError("clip_norm must be in (0, inf], not 0. For no clipping, pass None.")
         bound = _NO_CLIP if clip_norm is None else CLIP_NORM.check("clip_norm", clip_norm)
         decay = average(updates) if callable(average) else average
         shared = min(bound, _NO_CLIP), 0.0 if average is None else FRACTION.check("average", decay)

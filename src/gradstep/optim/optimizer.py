@@ -99,7 +99,7 @@ class Optimizer(torch.optim.Optimizer):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        _check_options(type(self), differentiable, summaries, privacy, replicas)
+        _check_options(type(self), differentiable, compact, summaries, privacy, replicas)
         strategy = self._replication = replicas.strategy() if replicas else Strategy()
         self._privacy = privacy
         self._fixed_options = dict(loss_scale=loss_scale, summaries=summaries, max_skips=max_skips)
@@ -606,7 +606,7 @@ def optimizer(name: str, params: Any, *args: Any, **kwargs: Any) -> Optimizer:
 
 
 def _check_options(
-    kind: type, differentiable: bool, summaries: Any, privacy: Any, replicas: Any
+    kind: type, differentiable: bool, compact: Any, summaries: Any, privacy: Any, replicas: Any
 ) -> None:
     if not hasattr(kind, "rule"):
         raise TypeError("gs.Optimizer has no rule: use a subclass, such as gs.AdamW")
@@ -614,6 +614,10 @@ def _check_options(
         raise ValueError("differentiable=True: autograd cannot see through a fused step")
     if not isinstance(summaries, TensorBoard | None):
         raise TypeError(f"summaries must be a gs.TensorBoard or None, not {summaries!r}")
+    if isinstance(replicas, type):
+        raise TypeError(f"replicas takes an instance: write gs.{replicas.__name__}(...)")
+    if compact not in (True, False, None):
+        raise TypeError(f"compact must be True or False, not {compact!r}")
     if privacy is not None and not isinstance(privacy, PrivacyOption):
         raise TypeError(f"privacy must be a gs.Privacy or None, not {privacy!r}")
     if replicas is not None and not isinstance(replicas, ReplicasOption):

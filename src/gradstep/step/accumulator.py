@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from gradstep.compat import dtensor
 from gradstep.compat.compile import may_be_written_again
+from gradstep.compat.grad_scaler import LeftoverScalers
 from gradstep.compat.internals import accumulate_hooks_of, gradient_hooks_of, version_of
 from gradstep.compat.wrappers import Wrappers, Wrapping, has_process_group, mean_over
 from gradstep.kernels.sparse import stored_values
@@ -37,7 +38,7 @@ class Accumulator(GradientSource):
         self.window = Window(self.parameters, refusal)
         self._has_replicas = refusal is not None
         self._buffers, self._wrappers = Buffers(engine.state.backend), Wrappers()
-        self._surveyor = Surveyor(engine.state.backend)
+        self._surveyor, self._scalers = Surveyor(engine.state.backend), LeftoverScalers()
         self._withheld = other_optimizers.Withheld()
         self._stepped_on = _Fingerprint()  # the `.grad` that the last step applied
         self._is_manual = {x: _is_manual(x) for x in self.parameters.tensors}  # when first seen
@@ -93,6 +94,8 @@ class Accumulator(GradientSource):
             return ()
         graph = self._surveyor.survey(loss, engine.progress.scaler.automatic, parameters.ids)
         scale = engine.loss_scale(graph.holds_fp16)
+        if scale is not None or call.is_last:  # or else `scaler.step` may yet unscale it
+            self._scalers.refuse(loss)
         if graph.foreign:
             self._withheld.note(graph.foreign)
         examples = weight if call.counts is None or call.counts else 0

@@ -62,7 +62,10 @@ def only_loss(loss: Any) -> Any:
     if not isinstance(loss, list | tuple):
         return loss
     if len(loss) != 1:
-        raise ValueError(f"got a list of {len(loss)} losses for one model: add them up")
+        raise ValueError(
+            f"got a {type(loss).__name__} of {len(loss)} values for one model. Pass only the loss, "
+            "and add up several losses."
+        )
     return loss[0]
 
 

@@ -76,7 +76,7 @@ class LossScaler:
             self.policy = option
         if self.policy is not None:
             self.scale = float(self.policy.init_scale)
-        elif isinstance(option, str):
+        elif not (option is None or hasattr(option, "__float__")):
             raise ValueError(
                 f"loss_scale must be 'auto', a number, a gs.DynamicScale or None, not {option!r}"
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gradstep.optim.checkpoint.format import COMPACT_FORMAT
+from gradstep.optim.checkpoint.format import COMPACT_FORMAT, unmark_codes
 from gradstep.ranges import FINITE, NOT_NEGATIVE
 from gradstep.step import packing
 from gradstep.step.gradients import Gradients
@@ -31,6 +31,8 @@ def read_entry(
     `version` is that of the format, and None for torch's. A master in 8 bits stays so until the
     next step, since it builds on a weight that may be loaded later.
     """
+    if version == COMPACT_FORMAT:
+        saved = unmark_codes(saved, group.rule)
     if is_lazy(parameter):
         if GRADIENT.name in saved or (saved and (group.trace().calls or version == COMPACT_FORMAT)):
             raise ValueError(f"{name} is lazy, and cannot take this state: load the model first")

@@ -5,11 +5,12 @@ Its shape is torch's, `{"state", "param_groups"}`. What is ours stands inside ea
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradstep.kernels.rule import Rule
 from gradstep.optim.average import Average
 from gradstep.optim.hyperparameters import HyperparameterReader, InitialState
 from gradstep.optim.parameters import GroupedParameters
@@ -38,6 +39,16 @@ class Parts(NamedTuple):
     initial_state: InitialState
     average: Average
     is_idle: bool  # whether no gradient waits for a step
+
+
+def mark_codes(entry: dict[str, Any], coded: Collection[str]) -> dict[str, Any]:
+    """Under their own names, torch's optimizers would take 8-bit codes for moments."""
+    return {f"{key}_codes" if key in coded else key: value for key, value in entry.items()}
+
+
+def unmark_codes(entry: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
+    names = {f"{name}_codes": name for name, _ in rule.kinds}
+    return {names.get(key, key): value for key, value in entry.items()}
 
 
 def list_keys(entry: Mapping[str, Any]) -> str:

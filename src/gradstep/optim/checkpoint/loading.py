@@ -13,6 +13,7 @@ from gradstep.optim.checkpoint.pairing import pair_groups
 from gradstep.optim.checkpoint.reading import (
     check_functions,
     check_outline,
+    check_rules,
     check_whole,
     read_run,
     read_settings,
@@ -39,6 +40,8 @@ def load(parts: Parts, saved: Any) -> None:
     run = read_run(saved_groups) if is_ours else None
     version = run["format_version"] if run else None
     readers, entries, settings = parts.hyper.readers, list[Entry](), list[Group]()
+    if is_ours:
+        check_rules(readers, saved_groups)
     pairs = pair_groups(parts.parameters, [each.group for each in readers], saved_groups, is_ours)
     saved_groups = [saved_groups[index] for index, _ in pairs]
     for reader, saved_group, (_, order) in zip(readers, saved_groups, pairs, strict=True):

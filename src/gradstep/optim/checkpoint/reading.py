@@ -30,7 +30,9 @@ def check_outline(saved: Any) -> tuple[Mapping[Any, Any], Sequence[Group]]:
     if not isinstance(saved, Mapping):
         raise TypeError(f"an optimizer's state is a dict, not a {type(saved).__name__}")
     if missing := {"state", "param_groups"} - saved.keys():
-        raise ValueError(f"this is not a whole optimizer state: {min(missing)!r} is missing")
+        inner = [k for k, x in saved.items() if isinstance(x, Mapping) and "param_groups" in x]
+        hint = f". Did you mean its entry {inner[0]!r}?" if inner else ""
+        raise ValueError(f"this is not a whole optimizer state: {min(missing)!r} is missing{hint}")
     entries, groups = saved["state"], saved["param_groups"]
     if not (
         isinstance(entries, Mapping)
@@ -113,6 +115,16 @@ def check_functions(parts: Parts, pairs: Sequence[tuple[GroupReader, Group]]) ->
         raise ValueError(
             f"the run had a schedule for {arguments}, and functions are not saved: pass it to the "
             "optimizer again. To go on at a constant, pass a function such as lambda n: 1e-4."
+        )
+
+
+def check_rules(readers: Sequence[GroupReader], groups: Sequence[Group]) -> None:
+    """Before groups are paired, since another optimizer may have split its own otherwise."""
+    ours = sorted({reader.algorithm.name for reader in readers})
+    if (theirs := sorted({str(group[KEY]["rule"]) for group in groups})) != ours:
+        raise ValueError(
+            f"the state was saved by {' and '.join(theirs)}, another rule than "
+            f"{' and '.join(ours)}. To change the rule, load only the model's weights."
         )
 
 

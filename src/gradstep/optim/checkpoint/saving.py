@@ -13,9 +13,11 @@ from gradstep.optim.checkpoint.format import (
     NOT_SETTINGS,
     Parts,
     list_keys,
+    mark_codes,
 )
 from gradstep.optim.checkpoint.pairing import names_by_group, samples_by_group
 from gradstep.optim.checkpoint.plain import is_data, to_plain
+from gradstep.step import packing
 from gradstep.step.strategy import Capability
 
 
@@ -36,10 +38,12 @@ def save(parts: Parts) -> dict[str, Any]:
         _loadable(state.get(parameter, {}), f"the state of {name}")
         for name, parameter in zip(parameters.names, parameters.tensors, strict=True)
     ]
-    for entry, index in zip(entries, parameters.groups, strict=True):
-        for key in hyper.readers[index].algorithm.rule.counters:
+    for i, (entry, group_index) in enumerate(zip(entries, parameters.groups, strict=True)):
+        for key in (rule := hyper.readers[group_index].algorithm.rule).counters:
             if isinstance(entry.get(key), Tensor):
                 entry[key] = entry[key].clone()  # a view of all counters
+        if hyper.compact:
+            entries[i] = mark_codes(entry, packing.held(entry, rule))
     for entry, gradient in zip(entries, accumulated.copies() if accumulated else (), strict=False):
         if gradient is not None:
             entry["gradient"] = gradient
