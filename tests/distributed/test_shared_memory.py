@@ -128,17 +128,16 @@ def test_a_forked_worker_does_not_hide_its_ranks_end(size):
 def test_ctrl_c_while_a_rank_waits_for_the_others_buckets_leaves_them_in_step(size):
     def interrupt(*_):
         patch.stop()
-        signal.raise_signal(signal.SIGINT)
-        dist.barrier()
+        interrupt_together()
 
-    def interrupt_later(_):
+    def interrupt_together(*_):
         dist.barrier()
         raise KeyboardInterrupt
 
     opt = gs.SGD(model := mlp(), replicas=gs.AllReduce())
     opt.minimize(loss_of(model, X))
     loss, patch = loss_of(model, X), mock.patch.object(channel, "_sleep_on", interrupt)
-    loss.register_hook(interrupt_later if dist.get_rank() else lambda _: patch.start() and None)
+    loss.register_hook(interrupt_together if dist.get_rank() else lambda _: patch.start() and None)
     with pytest.raises(KeyboardInterrupt):
         opt.minimize(loss)
     assert opt.minimize(loss_of(model, X)).updates == 2

@@ -16,7 +16,6 @@ from gradstep.distributed.all_reduce.reducer import Reducer
 from gradstep.distributed.all_reduce.sparse import SparseTerms
 from gradstep.distributed.header import Header, check_rows
 from gradstep.distributed.ranks import Ranks
-from gradstep.kernels import interrupts
 from gradstep.kernels.element import upcast
 from gradstep.step.gradients import Gradients
 
@@ -96,9 +95,7 @@ class Exchange:
         codes = np.frombuffer(self._is_dense, np.uint8).astype(np.int64)
         for row, size in self._sparse.sizes().items():
             codes[row] += 2 * size
-        # The others are sure to come, and a rank that left on Ctrl-C would keep them waiting.
-        with interrupts.deferred():
-            self.is_over = True
-            trailers = self._ranks.gather_array(np.concatenate([head, codes]))
-            self.reducer.wait(self._factors, self._examples)
+        self.is_over = True
+        trailers = self._ranks.gather_array(np.concatenate([head, codes]))
+        self.reducer.wait(self._factors, self._examples, has_failed=bool(trailers[:, 0].any()))
         return trailers

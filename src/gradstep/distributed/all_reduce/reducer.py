@@ -86,14 +86,15 @@ class Reducer:
             self._under_way.popleft().finish_sum(factors)
 
     @torch.no_grad()
-    def wait(self, factors: Sequence[float], examples: float) -> None:
+    def wait(self, factors: Sequence[float], examples: float, has_failed: bool) -> None:
         """Comes after the trailers, by which all ranks have packed their buckets."""
         self._under_way.clear()
         for bucket in self.buckets + self._squares:
             bucket.finish_sum(factors)
         for bucket, squares in zip(self.buckets, self._squares, strict=False):
             spread_of(bucket.summed_here, squares.summed_here, examples)
-        if self._specs is None:  # each rank has summed its stretch for all
+        # Each rank has summed its stretch for all. After Ctrl-C, some may have left already.
+        if self._specs is None and not has_failed:
             self._meet()
 
     @torch.no_grad()
