@@ -93,7 +93,8 @@ def private_sum(model, losses_of, *batch, clip=0.5, per_tensor=False, **options)
 
 def assert_near(found, expected, tolerance=1e-5):
     for i, (a, b) in enumerate(zip(found, expected, strict=True)):
-        assert (a - b).norm() <= tolerance * (b.norm() + 1e-2 * norm(expected)), f"tensor {i}"
+        allowed = tolerance * (b.norm() + 1e-2 * norm(expected))
+        assert (a.cpu() - b.cpu()).norm() <= allowed.cpu(), f"tensor {i}"
 
 
 @contextmanager

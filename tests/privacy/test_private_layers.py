@@ -519,6 +519,16 @@ def add_in_a_loop(y, lengths):
     return sums
 
 
+def ends(lengths):
+    return itertools.pairwise([0, *itertools.accumulate(lengths)])
+
+
+def write_to_a_view(y, lengths):
+    padded = torch.zeros(4 * 9, 2)
+    padded[(torch.arange(9) < torch.tensor(lengths)[:, None]).flatten(), :1] = y[:, None]
+    return padded.view(4, 9, 2).sum((1, 2))
+
+
 class Scatter(torch.autograd.Function):
     @staticmethod
     def forward(context, y, lengths):
@@ -542,6 +552,9 @@ class Scatter(torch.autograd.Function):
         lambda y, lengths: (y.repeat(4, 1) * segments(lengths)).sum(1),
         lambda y, lengths: Scatter.apply(y, lengths),
         add_in_a_loop,
+        write_to_a_view,
+        lambda y, lengths: torch.cat([y.repeat(2, 1)[:, a:b].sum(1)[:1] for a, b in ends(lengths)]),
+        lambda y, lengths: torch.stack([y.narrow(-1, a, b - a).sum() for a, b in ends(lengths)]),
     ],
 )
 def test_packed_examples_that_start_out_equally_long_are_followed(pool):

@@ -19,7 +19,7 @@ from private_support import (
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from gradstep.privacy.per_example import row_layout
+from gradstep.privacy.per_example import routing, row_layout
 
 
 @pytest.mark.parametrize("bad_example", [False, True])
@@ -143,3 +143,38 @@ def test_one_huge_example_does_not_pad_all_the_others(is_bag, monkeypatch):
     examples = [torch.autograd.grad(loss, model.weight, retain_graph=True) for loss in losses]
     assert_near(engine.sum_of(losses), clipped_sum(examples, 0.5))
     assert engine.slow == {0}
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda t, y: t.gather(1, y.expand(2, -1)).T, lambda t, y: t[torch.arange(2), y[:, None]]],
+)
+def test_labels_that_start_out_all_different_may_come_to_share_a_column(pick):
+    def losses_of(model, y):
+        return pick(model.table.exp(), y).square().sum(1)
+
+    engine = Engine(model := Net(table=torch.randn(2, 2)), 0.01)
+    for y in torch.tensor([[0, 1], [0, 0]]):
+        expected = clipped_sum(example_gradients(model, losses_of, y), 0.01)
+        assert_near(engine.sum_of(losses_of(model, y)), expected)
+
+
+def test_a_form_of_graph_that_was_once_ragged_is_always_probed(probes, monkeypatch):
+    monkeypatch.setattr(routing, "_BY_INDEX", ())  # as for an operation that it does not know
+    monkeypatch.setattr(routing, "goes_by_value", lambda *arguments: False)
+    engine = Engine(model := nn.Embedding(6, 1), 1)
+    for sizes in torch.tensor([[1, 5], [3, 3], [5, 1]]):
+        engine.sum_of(torch.segment_reduce(model(torch.arange(6)), "sum", lengths=sizes)[:, 0])
+    assert len(probes) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*no fast path")
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_computed_temperature_that_only_one_example_reaches(shape):
+    def losses_of(model, x, margins):
+        return (margins - (model.a(x) * (model.t * 2 + 1)).sum(1)).relu()
+
+    model = Net(a=nn.Linear(4, 4), t=torch.zeros(shape))
+    batch = torch.randn(4, 4), torch.tensor([-100.0, 100, -100, -100])
+    expected = clipped_sum(example_gradients(model, losses_of, *batch), 0.5)
+    assert_near(private_sum(model, losses_of, *batch), expected)

@@ -41,6 +41,7 @@ class BatchLayout:
     silent: set[int] = field(default_factory=set)  # no example's loss depends on these
     unproven: dict[int, Tensor] = field(default_factory=dict)  # rows that left a layout open
     reusable: bool = True
+    was_ragged: bool = False  # whether any graph of this form was, so that equal shares are chance
     broadcast: list[list[bool]] = field(default_factory=list)  # which sizes of `shared` are 1
     shapes: list[tuple[int, ...]] | None = None  # of all nodes, if other lengths may move rows
 
@@ -63,6 +64,8 @@ class Surveyor:
         if found is None:
             found = self._probe(graph)
             found.suspects, found.broadcast = set(found.shared), _ones(graph, found.shared)
+            owners = (layout.owners(graph.examples) for layout in found.ragged.values())
+            found.was_ragged = bool(known and known.was_ragged) or any(map(tells_apart, owners))
             if found.silent:
                 # No gradient passes a layer of zeros, but its own is made of what lies behind it.
                 with zeros_filled(graph) as has_zeros:
@@ -176,7 +179,7 @@ def _merged(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _find_layout(found: BatchLayout, graph: Graph, position: int, finding: Finding) -> None:
-    owners = _owners(graph, position, finding)
+    owners = _owners(graph, position, finding) if graph.shape(Edge(position, 0)) else []
     layouts = fitting(owners, found.examples)
     # In a node that one example alone reaches, any dimension fits, but the first holds the rows.
     dim = next((i for i, along in enumerate(owners) if not (along == SEVERAL).any()), None)
@@ -198,7 +201,7 @@ def _find_layout(found: BatchLayout, graph: Graph, position: int, finding: Findi
 
 def _reuse(known: BatchLayout, graph: Graph) -> BatchLayout | None:
     """What an earlier probe says about this graph, if it says enough."""
-    if not known.reusable or graph.examples > known.examples:
+    if not known.reusable or known.was_ragged or graph.examples > known.examples:
         return None
     if known.shapes is not None and not _only_batch_differs(known.shapes, known.examples, graph):
         return None

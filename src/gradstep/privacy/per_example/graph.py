@@ -34,6 +34,11 @@ class Edge(NamedTuple):
 _new_edge = partial(tuple.__new__, Edge)  # a third of the time of `Edge(...)`
 
 
+def signed(number: Any) -> Any:
+    """A node gives its negative integers back unsigned."""
+    return number - 2**64 if number is not None and number >= 2**63 else number
+
+
 class Graph:
     """Nodes stand after their inputs. An input that leads to no private parameter is None."""
 

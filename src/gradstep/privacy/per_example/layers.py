@@ -173,7 +173,7 @@ def gain(site: Site) -> Maker | None:
     """RMS norm wherever it is not fused, layer scales and gates."""
     if not site.is_broadcast:
         return None
-    other = (saved(site.node, "self") if site.index == 1 else saved(site.node, "other")).detach()
+    other = saved(site.node, "self") if site.index == 1 else saved(site.node, "other")
     return lambda g: site.summed(upcast(g) * other)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradstep.compat.internals import saved
 from gradstep.kernels.element import upcast
 from gradstep.privacy.per_example.gradients import Lookup
+from gradstep.privacy.per_example.graph import signed
 from gradstep.privacy.per_example.row_layout import Ragged
 from gradstep.privacy.per_example.site import Maker, Site, layer_kind
 
@@ -37,7 +38,7 @@ def rows_read(
     if kind == "EmbeddingBackward0":
         indices, padding = saved(node, "indices"), _padding_of(node)
     elif kind == "IndexSelectBackward0":
-        if not shape or saved(node, "dim") not in (0, 2**64 - len(shape)):
+        if not shape or signed(saved(node, "dim")) % len(shape):
             return None
         indices = saved(node, "index")
     else:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor, arange
 
 from gradstep.compat.internals import saved
-from gradstep.privacy.per_example.graph import COPIES, PERMUTATIONS, RESHAPES, Edge, Graph
+from gradstep.privacy.per_example.graph import COPIES, PERMUTATIONS, RESHAPES, Edge, Graph, signed
 from gradstep.privacy.per_example.probe import NOBODY, SEVERAL
 from gradstep.privacy.per_example.row_layout import Layout, fitting, tells_apart
 
@@ -15,6 +15,7 @@ _BY_INDEX = (
     "GroupedMm",
 )
 _LOOKUPS = {f"{name}Backward0" for name in ("Embedding", "EmbeddingBag", "Index", "IndexSelect")}
+_PICKING = "CopySlices", "Slice", "Select", "GatherBackward", "IndexBackward"
 _VIEWS = COPIES | RESHAPES | PERMUTATIONS
 # These regroup rows too, but only by their sizes and by settings that are part of a graph's form.
 _STATIC = ("Cat", "Stack", "Split", "UnsafeSplit", "Slice", "Repeat", "AsStrided")
@@ -41,7 +42,7 @@ def _goes_by_index(graph: Graph, position: int) -> bool:
         return False  # it reads rows of a table, and not those of examples
     if kind == "GatherBackward0":  # picking each example's label
         rank = len(graph.shape(Edge(position, 0)))
-        return rank < 2 or saved(node, "dim") not in (rank - 1, 2**64 - 1)
+        return rank < 2 or signed(saved(node, "dim")) % rank != rank - 1
     first = saved(node, "indices")[0] if kind == "IndexBackward0" else None
     if first is not None and first.dim() == 1 and first.element_size() > 1:
         # x[arange(batch), last] picks within each example.
@@ -63,6 +64,8 @@ def goes_by_value(graph: Graph, position: int, owners: Mapping[Edge, list[Tensor
     for index, edge in enumerate(graph.inputs[position]):
         if edge is None or edge not in owners:
             continue
+        if kind.startswith(_PICKING) and _picks_examples(graph, position, index, owners):
+            return True
         shape, owned = graph.shape(edge), [bool((x != SEVERAL).all()) for x in owners[edge]]
         if len(shape) > 1 and shape[0] == 1 and shape[1] != graph.examples:
             return True  # all examples are packed into one row
@@ -78,6 +81,26 @@ def goes_by_value(graph: Graph, position: int, owners: Mapping[Edge, list[Tensor
             if not any(_keeps_rows(kind, each, after[0]) for each in before):
                 return True
     return False
+
+
+def _picks_examples(
+    graph: Graph, position: int, index: int, owners: Mapping[Edge, list[Tensor]]
+) -> bool:
+    """Whether indices or bounds that are no part of a graph's form choose among examples' rows."""
+    kind, edge = graph.kinds[position], graph.inputs[position][index]
+    assert edge is not None
+    before, rank = _layouts(owners[edge], graph.examples), len(graph.shape(edge))
+    if (
+        kind == "CopySlices"
+    ):  # a write to a view, which may be by a mask that autograd does not show
+        return index > 0 and any(layout.rows > 1 for layout in before)
+    if kind.startswith(("Slice", "Select")):
+        dim = signed(saved(graph.nodes[position], "dim"))
+        return dim != 0 and (not before or any(layout.dim == dim % rank for layout in before))
+    # `going_by_index` lets these pass as picking within each example, so that is what they must do.
+    left_alone = range(rank - 1 if kind == "GatherBackward0" else 1)
+    after = _layouts(owners.get(Edge(position, 0), []), graph.examples)
+    return not all(any(x.dim in left_alone for x in layouts) for layouts in (before, after))
 
 
 def _layouts(owners: list[Tensor], examples: int) -> list[Layout]:

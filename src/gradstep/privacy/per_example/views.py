@@ -10,7 +10,7 @@ from torch import Tensor
 from gradstep.compat.internals import saved
 from gradstep.privacy.per_example.composite import View, placed
 from gradstep.privacy.per_example.gradients import Dense, ExampleGradients, Lookup, Outer
-from gradstep.privacy.per_example.graph import COPIES, PERMUTATIONS, RESHAPES, Edge, Graph
+from gradstep.privacy.per_example.graph import COPIES, PERMUTATIONS, RESHAPES, Edge, Graph, signed
 from gradstep.privacy.per_example.lookups import GATHERS, rows_read
 
 Step = Callable[[ExampleGradients], ExampleGradients]
@@ -48,24 +48,19 @@ def _move(graph: Graph, kind: str, node: Any, edge: Edge) -> Move:
     if kind in RESHAPES:
         return "view", (graph.shape(edge),)
     if kind == "PermuteBackward0":
-        return "permute", (tuple(map(_signed, saved(node, "dims"))),)
+        return "permute", (tuple(map(signed, saved(node, "dims"))),)
     if kind == "TransposeBackward0":
-        return "transpose", (_signed(saved(node, "dim0")), _signed(saved(node, "dim1")))
-    dim = _signed(saved(node, "dim"))
+        return "transpose", (signed(saved(node, "dim0")), signed(saved(node, "dim1")))
+    dim = signed(saved(node, "dim"))
     if kind == "UnbindBackward0":
         return "select", (dim, edge.output)
     if kind == "SelectBackward0":
-        return "select", (dim, _signed(saved(node, "index")))
+        return "select", (dim, signed(saved(node, "index")))
     if kind == "SliceBackward0":
-        start, end, step = (_signed(saved(node, name)) for name in ("start", "end", "step"))
+        start, end, step = (signed(saved(node, name)) for name in ("start", "end", "step"))
         return "cut", (dim, start, end, step)
     start = sum(graph.shape(Edge(edge.position, i))[dim] for i in range(edge.output))
     return "narrow", (dim, start, graph.shape(edge)[dim])
-
-
-def _signed(number: Any) -> Any:
-    """A node gives its negative integers back unsigned."""
-    return number - 2**64 if number is not None and number >= 2**63 else number
 
 
 @lru_cache(maxsize=4096)
