@@ -54,6 +54,14 @@ def assert_refused(model, losses_of, *arguments, match="examples mix", **options
     assert_identical(model.state_dict(), before)
 
 
+@pytest.fixture
+def known_draws(monkeypatch):
+    """A context in which the generators run as they then do in every lot."""
+    context = partial(checker.drawing_apart, [], 2**40)
+    monkeypatch.setattr(checker, "drawing_apart", lambda tensors, seed: context())
+    return context
+
+
 # Mixing outside autograd
 
 
@@ -473,17 +481,15 @@ RANDOM = {
 
 @either_form
 @pytest.mark.parametrize("name", RANDOM)
-def test_random_programs_pass_and_get_the_draws_that_they_would_have_got(name, form):
-    def seeded(function, *arguments):
-        torch.manual_seed(1), random.seed(1), np.random.seed(1)
-        return function(model, lambda m, x: squares(m, RANDOM[name](x)), *arguments)
-
+def test_random_programs_pass_and_get_the_draws_that_they_would_have_got(name, form, known_draws):
     def by_autograd(model, losses_of):
         losses, weights = losses_of(model, DATA), list(model.parameters())
         return clipped_sum([torch.autograd.grad(x, weights, retain_graph=True) for x in losses], 1)
 
-    model = mlp()
-    assert_near(seeded(step, DATA, form), seeded(by_autograd))
+    model, losses_of = mlp(), lambda m, x: squares(m, RANDOM[name](x))
+    with known_draws():
+        expected = by_autograd(model, losses_of)
+    assert_near(step(model, losses_of, DATA, form), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -516,17 +522,18 @@ def test_a_compiled_model_is_checked_and_trains():
 
 
 @pytest.mark.parametrize("kind", [gs.Adam, torch.optim.Adam])
-def test_other_optimizers_do_not_step_on_the_batches_of_a_trial(kind):
+def test_other_optimizers_do_not_step_on_the_batches_of_a_trial(kind, known_draws):
     def run(private):
         torch.manual_seed(0)
         critic, other, privacy = mlp(), mlp(norm=True), gs.Privacy(40, 40, 1, 1)
         opt, other_opt = gs.SGD(critic, privacy=privacy), kind(other.parameters())
-        for x in next(privacy.lots(DATA, 1, 20)) if private else DATA.split(20):
-            if private:
-                opt.backward(squares(critic, x))
-            squares(other, torch.randn(5, 4)).mean().backward()
-            other_opt.step()
-            other_opt.zero_grad()
+        with known_draws():
+            for x in next(privacy.lots(DATA, 1, 20)) if private else DATA.split(20):
+                if private:
+                    opt.backward(squares(critic, x))
+                squares(other, torch.randn(5, 4)).mean().backward()
+                other_opt.step()
+                other_opt.zero_grad()
         return list(other.parameters()), other_opt.state_dict()["state"]
 
     assert_identical(run(private=True), run(private=False))
