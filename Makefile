@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 RESULTS := runs/benchmarks
 
-.PHONY: demo test test-gpu lint docs bench
+.PHONY: demo test test-gpu lint docs bench bench-recipes
 
 demo: .venv/demo-ready
 	.venv/bin/gradstep train acgan
@@ -25,12 +25,17 @@ docs: .venv/docs-ready
 	rm -rf site
 	.venv/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs . site
 
-# Writes every table of docs/benchmarks.md, and its chart. It takes over two hours, and 16 GB.
+# Writes every table of docs/benchmarks.md, and its chart. It takes about two hours, and 16 GB.
 # Its data are Debian's packages dataset-fashion-mnist and bible-kjv.
 bench: .venv/bench-ready
 	mkdir -p $(RESULTS)
 	.venv/bin/python benchmarks/all.py $(RESULTS)/tables.md
 	.venv/bin/python benchmarks/chart.py $(RESULTS)/tables.md $(RESULTS)/speed.png
+
+# Trains the recipes for the results in docs/recipes.md. It needs a CPU with bf16 products.
+bench-recipes: .venv/bench-ready
+	mkdir -p $(RESULTS)
+	.venv/bin/python benchmarks/all.py $(RESULTS)/recipes.md --only Recipes
 
 .venv/demo-ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -20,7 +20,7 @@ SECTIONS = {
     "Interfaces": ["interfaces.py"],
     "Start-up, memory and statistics": ["startup.py", "statistics_cost.py"],
     "Ten times the size": ["scale.py"],
-    "Private training": ["private.py", "private.py --other", "private.py --general", "lots.py"],
+    "Private training": ["private.py", "private.py --other", "private.py --general", "private.py --stock", "lots.py"],
     "The cost of the privacy check, and an audit": ["check_cost.py", "audit.py"],
     "Replicas": ["replicas.py", "replicas.py --other"],
     "Parameter servers": ["backup_workers.py"],
@@ -58,7 +58,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=SECTIONS, metavar="HEADING")
     arguments = parser.parse_args()
     text = ""
-    for heading in arguments.only or SECTIONS:
+    for heading in arguments.only or [each for each in SECTIONS if each != "Recipes"]:
         threads = {"OMP_NUM_THREADS": "1"} if heading == "Recipes" else {}
         section = f"## {heading}\n\n" + "".join(run(each, threads) for each in SECTIONS[heading])
         print(section, flush=True)

@@ -12,10 +12,10 @@ import gradstep as gs
 PAGE = Path(__file__).parents[2] / "docs" / "combinations.md"
 # For each row, the words with which it is refused.
 REASONS = {
-    "fp16, clip, average": None,
-    "a dynamic scale": "depends on the data",
+    "fp16, clipping, the EMA": None,
+    "a dynamic loss scale": "depends on the data",
     "GlowAdam2": "GlowAdam2",
-    "players that overlap": "without shard=True",
+    "optimizers that share parameters": "without shard=True",
     "privacy": "a private optimizer cannot use",
 }
 
@@ -44,10 +44,10 @@ def _players(row, model, replicas, private):
     options = dict(clip_norm=1, average=0.9, loss_scale=8, replicas=replicas, backend="eager")
     if private:
         options["privacy"] = gs.Privacy(4, lot_size=4, clip=1, noise=1)
-    if row == "a dynamic scale":
+    if row == "a dynamic loss scale":
         options["loss_scale"] = gs.DynamicScale()
     kind = gs.GlowAdam2 if row == "GlowAdam2" else gs.Adam
-    shares = {"players that overlap": [model, model[0]]}
+    shares = {"optimizers that share parameters": [model, model[0]]}
     return [kind(share, **options) for share in shares.get(row, [model])]
 
 
