@@ -7,6 +7,7 @@ import pytest
 import stand_in
 import torch
 import triton_interpreter
+from stand_in import selection
 from stand_in.placement import Placement, float64_only_for_float64_weights
 
 import gradstep as gs
@@ -43,12 +44,11 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_unfit(item):
-        if not config.option.stand_in:
-            return item.get_closest_marker("stand_in")
-        return "numba" in item.name or any(map(item.get_closest_marker, ["on_host", "gpu"]))
-
-    items[:] = [item for item in items if not is_unfit(item)]
+    if config.option.stand_in:
+        by_default = config.args_source is not pytest.Config.ArgsSource.ARGS
+        items[:] = [item for item in items if selection.is_fit(item, by_default)]
+    else:
+        items[:] = [item for item in items if not item.get_closest_marker("stand_in")]
 
 
 def pytest_collection_finish():

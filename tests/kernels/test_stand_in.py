@@ -11,6 +11,7 @@ import pytest
 import stand_in
 import torch
 from stand_in.placement import Placement, float64_only_for_float64_weights
+from stand_in.selection import QUICK
 from torch import nn
 
 import gradstep as gs
@@ -29,10 +30,12 @@ def run_on_stand_in(*arguments):
 
 
 @pytest.mark.on_host
-def test_the_tests_that_take_an_accelerator_pass_on_the_stand_in():
+def test_those_that_take_an_accelerator_and_a_part_of_the_others_pass_on_the_stand_in():
     takes_one = re.compile(r"def test\w*\([^)]*\baccelerator\b").search
     files = [file for file in TESTS.rglob("test_*.py") if takes_one(file.read_text())]
-    run_on_stand_in(*files, "-k", stand_in.NAME)
+    parts = [f"({Path(file).name} and ({words}))" for file, words in QUICK.items()]
+    files = {*files, *map(TESTS.joinpath, QUICK)}
+    run_on_stand_in(*sorted(files), "-k", " or ".join([stand_in.NAME, *parts]))
 
 
 @pytest.mark.stand_in

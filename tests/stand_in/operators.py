@@ -1,6 +1,7 @@
 """The stand-in's kernels: each checks its arguments, and runs the CPU's on the same memory."""
 
 from functools import cache, partial
+from unittest import SkipTest
 
 import torch
 from torch import Tensor
@@ -36,6 +37,8 @@ def install():
             space, _, name = name.partition("::")
             if space == "aten" and name not in own and not _is_registered(name, key):
                 library.impl(name, partial(_run, name, host_key=host_key), key)
+    for key in "Negative", "Conjugate":  # whose fallbacks would copy, and so call this again
+        library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in *_CAST_DOWN, *_CAST_UP:
         library.impl(name, partial(_autocast, name), "AutocastPrivateUse1")
@@ -105,8 +108,10 @@ def _map(function, x):
 
 
 def _move(x, index):
-    if not x.is_sparse:
+    if x.layout is torch.strided:
         return alias(x, index)
+    if not x.is_sparse:
+        raise SkipTest(f"the stand-in has no {x.layout}")
     indices, values = alias(x._indices(), index), alias(x._values(), index)
     options = {"device": values.device, "is_coalesced": x.is_coalesced(), "check_invariants": False}
     return torch.sparse_coo_tensor(indices, values, x.shape, **options)
