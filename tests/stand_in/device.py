@@ -56,6 +56,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Without this, torch 2.11 takes the device for unused, and does not synchronize it."""
+
+
 def _is_in_bad_fork():
     return False
 
