@@ -64,7 +64,6 @@ def parts(device: str) -> list[Part]:
         benchmark("The full step", 60, "step.py", "--no-compile", "--models", *usual),
         benchmark("Bandwidth, on the largest model", 50, "step.py", "--no-compile", *largest),
         benchmark("Compact state and Muon", 30, "gpu_rules.py", f"--model={model}"),
-        Part("Tests", 190, tests("gpu or test_triton.py" if is_gpu else "triton")),
         benchmark(
             "Against torch.compile",
             110,
@@ -75,6 +74,7 @@ def parts(device: str) -> list[Part]:
             "--dtypes",
             "bf16",
         ),
+        Part("Tests", 190, tests("gpu or test_triton.py" if is_gpu else "triton")),
     ]
 
 
