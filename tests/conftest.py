@@ -80,8 +80,7 @@ def _on_stand_in(request):
     with ExitStack() as stack:
         if request.config.option.stand_in and "accelerator" not in request.fixturenames:
             stack.enter_context(Placement(stand_in.NAME))
-            spec = getattr(request.node, "callspec", None)
-            if "triton" not in (spec.id if spec else request.node.nodeid):  # CUDA has float64
+            if not selection.has_float64(request.node):
                 stack.enter_context(float64_only_for_float64_weights())
         yield
 

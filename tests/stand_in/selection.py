@@ -27,3 +27,8 @@ def is_fit(item, by_default):
         return False
     takes_one = not {"backend", "accelerator"}.isdisjoint(item.fixturenames)
     return not by_default or takes_one or item.path.name in FILES
+
+
+def has_float64(item):
+    """Triton's devices have it, and the drawn combinations hand gradstep losses in it."""
+    return "triton" in item.name or item.path.parent.name == "combinations"
