@@ -2,6 +2,8 @@
 
 import copy
 import io
+import sys
+import types
 
 import torch
 from torch import nn
@@ -100,3 +102,10 @@ def assert_same_weights(model, other, **tolerances):
 def precise(optimizer, parameter):
     """The master, or the weight where there is none."""
     return optimizer.state.get(parameter, {}).get("master", parameter).detach()
+
+
+def take_bf16_out_of_torchs_muon(monkeypatch):
+    """It casts by `bfloat16()`, and in newer releases by `to(dtype=torch.bfloat16)`."""
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    without = types.SimpleNamespace(**vars(torch) | {"bfloat16": None})
+    monkeypatch.setattr(sys.modules["torch.optim._muon"], "torch", without)

@@ -49,6 +49,7 @@ def test_refusals(model, patterns, exclude, message):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model_can_be_selected_from():
     model = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
     report = gs.SGD(gs.select(model, "0")).minimize(model(torch.randn(3, 2)).sum())

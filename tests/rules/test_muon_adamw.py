@@ -6,7 +6,14 @@ import pytest
 import torch
 from reference_rules import orthogonalized
 from rules.routed_models import MODELS, convolutions, holder, llama, mixtral, nanogpt, perceptron
-from support import assert_identical, assert_same_weights, loss_of, snapshot, through_disk
+from support import (
+    assert_identical,
+    assert_same_weights,
+    loss_of,
+    snapshot,
+    take_bf16_out_of_torchs_muon,
+    through_disk,
+)
 from torch import nn
 
 import gradstep as gs
@@ -136,7 +143,7 @@ def test_each_expert_is_orthogonalized_alone():
 
 def test_equals_torchs_two_optimizers_under_a_scheduler(monkeypatch):
     """OneCycleLR moves AdamW's first beta, and leaves Muon's momentum."""
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    take_bf16_out_of_torchs_muon(monkeypatch)
     ours = perceptron(4, 6, 5, 3).double()
     theirs, matrices = copy.deepcopy(ours), ["0.weight", "2.weight"]
     opts = [

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import assert_same_weights, through_disk
+from support import assert_same_weights, take_bf16_out_of_torchs_muon, through_disk
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
@@ -30,7 +30,7 @@ ACCEPTED = {
 
 @pytest.fixture(autouse=True)
 def _muon_without_bf16(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    take_bf16_out_of_torchs_muon(monkeypatch)
 
 
 def train(info, pairs, steps):

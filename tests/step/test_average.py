@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from sklearn.datasets import load_digits
 from support import HALVES, assert_identical, loss_of, mlp, snapshot, through_disk, vector
 from torch import nn
 
@@ -96,6 +95,7 @@ def test_without_an_average_there_is_nothing_to_swap():
 
 
 def test_a_network_with_batch_norm_scores_as_well_as_its_live_weights():
+    load_digits = pytest.importorskip("sklearn.datasets").load_digits
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     images = images.float().view(-1, 1, 8, 8) / 16
     model = nn.Sequential(

@@ -3,7 +3,6 @@ import io
 import threading
 
 import pytest
-import safetensors.torch
 import torch
 from support import HALVES, assert_identical, loss_of, mlp, snapshot, through_disk
 from torch import nn
@@ -130,7 +129,8 @@ def test_it_is_exported_and_a_copy_stands_still():
     twin = opt.averaged_model(model)
     train(model, opt)
     best, expected = copy.deepcopy(twin), average_of(model, opt)
-    saved = safetensors.torch.load(safetensors.torch.save(twin.state_dict()))
+    safetensors = pytest.importorskip("safetensors.torch")
+    saved = safetensors.load(safetensors.save(twin.state_dict()))
     torch.save(twin, file := io.BytesIO())
     train(model, opt)
     assert_identical(best.state_dict(), expected)

@@ -6,7 +6,6 @@ import io
 import weakref
 
 import pytest
-import safetensors.torch
 import torch
 from support import assert_same_weights, loss_of, mlp, precise, vector
 from torch import nn
@@ -97,7 +96,8 @@ def test_the_model_keeps_its_own_storage():
     opt = gs.AdamW(model, average=0.9)
     for _ in range(2):
         opt.minimize(model(torch.randn(3, 2, 64))[0].sum())
-    loaded = safetensors.torch.load(safetensors.torch.save(model.state_dict()))
+    safetensors = pytest.importorskip("safetensors.torch")
+    loaded = safetensors.load(safetensors.save(model.state_dict()))
     torch.testing.assert_close(loaded, dict(model.state_dict()), rtol=0, atol=0)
     torch.save(model.bias_hh_l0, file := io.BytesIO())
     assert file.tell() < 4000

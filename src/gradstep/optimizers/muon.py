@@ -32,7 +32,8 @@ class Muon(Optimizer):
         ns_coefficients: The three coefficients of the Newton-Schulz polynomial.
         eps: The least norm that a matrix is divided by before the iteration.
         ns_steps: The number of Newton-Schulz iterations.
-        adjust_lr_fn: "match_rms_adamw" scales each update to the size of AdamW's. None or
+        adjust_lr_fn: "match_rms_adamw" scales each update to the size of AdamW's, and
+            "spectral_unclamped" by sqrt(rows / columns). None or
             "original" scales it by the root of max(1, rows / columns).
         stacked: Whether the last two dimensions are the matrix, as in a stack of experts.
         cautious: Whether to decay a weight only where the update shrinks it too.

@@ -18,6 +18,7 @@ Coefficients = tuple[float, float, float]
 SCALES = {
     None: lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),  # Liu et al. 2025
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),  # Bernstein 2025
 }
 SCALES["original"] = SCALES[None]
 

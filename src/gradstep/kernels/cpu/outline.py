@@ -51,7 +51,9 @@ def _walk(root: int, layout: Any, room: Any) -> tuple[int, int]:
 
     size = len(room) // 8  # a power of two
     queue, seen = room[size : 2 * size], room[2 * size : 6 * size]
-    seen[:] = room[0] = 0
+    room[0] = 0
+    for slot in range(len(seen)):  # an assignment to the slice would take long to compile
+        seen[slot] = 0
     queue[0], queued, visited, length, contexts = word(root), 1, 0, 1, 0
     while visited < queued:
         node, visited = queue[visited], visited + 1
