@@ -22,7 +22,8 @@ REASONS = {
 
 def check_column(title, replicas_for=lambda model: None):
     """A cell that says yes takes a step, and one that says no is refused at construction."""
-    table = PAGE.read_text("utf-8").replace("`", "").split("\n\n")[2].splitlines()
+    paragraphs = PAGE.read_text("utf-8").replace("`", "").split("\n\n")
+    table = next(each for each in paragraphs if each.startswith("|")).splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table)
     cells = {row[0]: row[header.index(title)] for row in rows}
     assert cells.keys() == REASONS.keys()

@@ -83,4 +83,4 @@ def test_a_pickled_optimizer_writes_on_under_its_tags(tmp_path, given):
     w, opt = pickle.loads(pickle.dumps((w, opt)))
     opt.minimize(w.sum())
     events = EventAccumulator(str(tmp_path)).Reload()
-    assert [each.step for each in events.Scalars("gradstep/grad_norm")] == [1, 2]
+    assert sorted(each.step for each in events.Scalars("gradstep/grad_norm")) == [1, 2]

@@ -129,7 +129,7 @@ def _fetch(reply: Reply, timeout: float) -> Reply:
 
 
 def _beat(chief: Any, worker: str, gone: threading.Event, interval: float) -> None:
-    with suppress(Exception):  # Ray has stopped, which the training thread will find out
+    with suppress(Exception, SystemExit):  # Ray has stopped, which the training thread finds out
         while not gone.wait(interval):
             started_ray()
             chief.beat.remote(worker)
