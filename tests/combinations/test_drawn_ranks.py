@@ -29,7 +29,7 @@ def train_on_rank(scenario, backend, shard, resume):
 
 
 def check_column_on_rank(shard):
-    check_column("sharded" if shard else "AllReduce", lambda model: gs.AllReduce(shard=shard))
+    check_column("AllReduce" + ", sharded" * shard, lambda model: gs.AllReduce(shard=shard))
 
 
 @pytest.fixture(scope="module", params=[2, 3], ids="{} ranks".format)
