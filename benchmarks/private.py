@@ -9,6 +9,7 @@ import copy
 import logging
 import re
 import statistics
+import sys
 import timeit
 import warnings
 
@@ -119,7 +120,7 @@ def main() -> None:
         try:
             model, x = models[name]()
         except (ImportError, RuntimeError) as error:  # timm needs a torchvision that fits torch
-            print(f"{name} cannot be built: {error!s:.100}")
+            print(f"{name} cannot be built: {error!s:.100}", file=sys.stderr)
             continue
         y = torch.randint(10, (len(x),))
         memory = peak_bytes(ours, model, x, y) / peak_bytes(plain, model, x, y)
@@ -129,7 +130,7 @@ def main() -> None:
                 (contestant := opacus(copy.deepcopy(model), x, y, mode)).run()
                 contestants[mode] = contestant
             except Exception as error:
-                print(f"Opacus's mode {mode} cannot run {name}: {error!s:.100}")
+                print(f"Opacus's mode {mode} cannot run {name}: {error!s:.100}", file=sys.stderr)
         times = race(finalists(contestants), arguments.seconds)
         limit, own = times.pop("plain"), times.pop("ours")
         peer = "none runs", "", ""

@@ -1,8 +1,10 @@
 """An optimizer as a `state_dict`."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradstep.optim import combinations
@@ -19,6 +21,8 @@ from gradstep.optim.checkpoint.pairing import names_by_group, samples_by_group
 from gradstep.optim.checkpoint.plain import is_data, to_plain
 from gradstep.step import packing
 from gradstep.step.strategy import Capability
+
+_COUNTERS_IN_A_STORAGE = 32  # `pickle` writes a whole storage for each of its views
 
 
 def save(parts: Parts) -> dict[str, Any]:
@@ -38,12 +42,14 @@ def save(parts: Parts) -> dict[str, Any]:
         _loadable(state.get(parameter, {}), f"the state of {name}")
         for name, parameter in zip(parameters.names, parameters.tensors, strict=True)
     ]
-    for i, (entry, group_index) in enumerate(zip(entries, parameters.groups, strict=True)):
-        for key in (rule := hyper.readers[group_index].algorithm.rule).counters:
-            if isinstance(entry.get(key), Tensor):
-                entry[key] = entry[key].clone()  # a view of all counters
-        if hyper.compact:
-            entries[i] = mark_codes(entry, packing.held(entry, rule))
+    rules = [hyper.readers[index].algorithm.rule for index in parameters.groups]
+    _copy_counters(
+        [(entry, key) for entry, rule in zip(entries, rules, strict=True) for key in rule.counters]
+    )
+    if hyper.compact:
+        entries = [
+            mark_codes(x, packing.held(x, rule)) for x, rule in zip(entries, rules, strict=True)
+        ]
     for entry, gradient in zip(entries, accumulated.copies() if accumulated else (), strict=False):
         if gradient is not None:
             entry["gradient"] = gradient
@@ -89,6 +95,20 @@ def save(parts: Parts) -> dict[str, Any]:
     own = {k: v for k, v in engine.state.entries.items() if not isinstance(k, Tensor | int)}
     own = _loadable(own, "opt.state")
     return {"state": {i: e for i, e in enumerate(entries) if e} | own, "param_groups": groups}
+
+
+def _copy_counters(places: list[tuple[dict[str, Any], str]]) -> None:
+    """The live ones are views of one array. Copies share storages, each a record in a file."""
+    kinds = defaultdict(list)
+    for entry, key in places:
+        if isinstance(counter := entry.get(key), Tensor):
+            kinds[counter.dtype, counter.device, counter.shape].append((entry, key))
+    for alike in kinds.values():
+        for start in range(0, len(alike), _COUNTERS_IN_A_STORAGE):
+            some = alike[start : start + _COUNTERS_IN_A_STORAGE]
+            copies = torch.stack([entry[key] for entry, key in some]).unbind()
+            for (entry, key), copy in zip(some, copies, strict=True):
+                entry[key] = copy
 
 
 def _number(option: Any) -> float | None:
