@@ -19,7 +19,8 @@ def batch(step):
 
 def loss_of(model, step, rows=slice(None)):
     x, y = batch(step)
-    return F.mse_loss(model(x[rows].to(next(model.parameters()).dtype)).float(), y[rows])
+    output = model(x[rows].to(next(model.parameters()).dtype))
+    return F.mse_loss(output.float(), y[rows].float())
 
 
 def by_grad(optimizer, loss):
