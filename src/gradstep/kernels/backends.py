@@ -18,7 +18,7 @@ def resolve(requested: str, device: torch.device) -> str:
     if requested == "auto":
         if device.type == "cuda" and not _triton_obstacle(device):
             return "triton"
-        return "numba" if device.type == "cpu" and _numba_compiles() else "eager"
+        return "numba" if numba_serves(device) else "eager"
     if requested not in BACKENDS:
         raise ValueError(f"backend must be 'auto' or one of {BACKENDS}, not {requested!r}")
     if requested == "numba" and device.type != "cpu":
@@ -28,6 +28,11 @@ def resolve(requested: str, device: torch.device) -> str:
     if requested == "triton" and (obstacle := _triton_obstacle(device)):
         raise RuntimeError(f"backend='triton' cannot run on {device}: {obstacle}")
     return requested
+
+
+def numba_serves(device: torch.device) -> bool:
+    """For the kernels beside the step's, which have no Triton form."""
+    return device.type == "cpu" and _numba_compiles()
 
 
 def name_in_use(requested: str, tensors: Iterable[torch.Tensor]) -> str:

@@ -55,7 +55,7 @@ class Stream:
 
     def add_noise(self, values: Tensor, deviation: float) -> None:
         """Adds Gaussian noise to a flat tensor of even length."""
-        if values.dtype is torch.float32 and _is_compiled(values.device):
+        if values.dtype is torch.float32 and backends.numba_serves(values.device):
             return self._add_in_place(values.numpy(), deviation)
         # Float32 noise would leave a float64's last bits bare, so finer noise covers those.
         for part in values.split(_UPLOAD):
@@ -79,7 +79,7 @@ class Stream:
         threads.share_out(add, -(-len(values) // _PIECE))
 
     def _noise(self, count: int, device: torch.device) -> Tensor:
-        if _is_compiled(device):
+        if backends.numba_serves(device):
             noise = np.zeros(count, np.float32)
             self._add_in_place(noise, 1)
             return torch.from_numpy(noise)
@@ -122,10 +122,6 @@ class Stream:
         return ciphers.Cipher(
             ciphers.algorithms.AES(self._key), ciphers.modes.CTR(counter)
         ).encryptor()
-
-
-def _is_compiled(device: torch.device) -> bool:
-    return backends.resolve("auto", device) == "numba"
 
 
 def _read(encryptor: Any, size: int) -> NDArray[np.uint8]:

@@ -37,9 +37,7 @@ class Gradients:
     loss_scale: float | None = None
     owned: bool = False  # whether the tensors are sums of our own, which we may add to in place
     borrowed: bool = False  # whether the user can reach them, as through `.grad`
-    is_from_python: bool = (
-        False  # whether a custom function or a compiled region may have made them
-    )
+    is_from_python: bool = False  # whether a custom function or compiled code may have made them
     is_raw: bool = False  # whether `loss.backward()` left them, under a scale that is not ours
     spreads: list[Tensor | None] | None = None  # of the replicas' gradients around these
     buffers: Buffers | None = None  # where sums may go

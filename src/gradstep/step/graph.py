@@ -63,7 +63,7 @@ class Surveyor:
 
     @cached_property
     def _outliner(self) -> Callable[[Any], tuple[bytes, list[Any]]] | None:
-        if self._backend == "eager" or backends.resolve("auto", torch.device("cpu")) != "numba":
+        if self._backend == "eager" or not backends.numba_serves(torch.device("cpu")):
             return None
         from gradstep.kernels.cpu.outline import outliner
 

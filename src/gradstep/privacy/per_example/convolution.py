@@ -45,7 +45,7 @@ class Patches(ExampleGradients):
         self._correlates = (
             shape[1] < 32
             and images.dtype is not torch.float64
-            and backends.resolve("auto", images.device) == "numba"
+            and backends.numba_serves(images.device)
         )
         self._unfolds = shape[1] < 16 and not self._correlates
 
